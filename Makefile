@@ -31,7 +31,7 @@ bench: .venv/dev-installed
 	$(BIN)/python -m tests.bench $(ARGS)
 
 # The proxies that the benchmark compares eragate with, where they are installed.
-bench-peers: .peers/fastmcp/installed .peers/bridges/installed
+bench-peers: .peers/fastmcp/installed .peers/bridges/installed .peers/mcpg/installed
 
 # Clients and servers that are too large for a first `make test`. Without them, their tests are skipped.
 ci-peers: $(patsubst %,.peers/%/installed,agents sdk1.9 ts2 servers git-old git-new)
@@ -92,4 +92,8 @@ $(BIN)/pip:
 
 .peers/bridges/installed:
 	$(NPM_PEER) supergateway mcp-remote
+	@touch $@
+
+.peers/mcpg/installed: | $(BIN)/pip
+	$(PIP_PEER) 'model-context-protocol-gateway==0.1.0b74'
 	@touch $@
