@@ -8,10 +8,10 @@ from adapters.legacy.sessions import drain
 from adapters.legacy.settings import LegacySettings
 from adapters.legacy.transports.http_sse import MESSAGE_PATH, STREAM_PATH, HttpSse
 from adapters.legacy.transports.streamable_http import StreamableHttp
-from gateway.app.asking import warn_of_unreachable_links
 from gateway.app.core import Core, keep_fixed
 from gateway.app.generation import Generation
-from gateway.app.sharing import check_sharing
+from gateway.app.mounts.asking import warn_of_unreachable_links
+from gateway.app.several_processes import check_sharing
 from gateway.background import until
 from gateway.front.admin import serve_admin
 from gateway.front.auth.sites import MCP_PATH

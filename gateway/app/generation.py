@@ -1,8 +1,8 @@
 """All that one set of settings becomes."""
 
 from adapters.legacy.settings import LegacySettings
-from gateway.app.mount import Mount, Surroundings
-from gateway.app.server import Server
+from gateway.app.mounts.mount import Mount, Surroundings
+from gateway.app.mounts.opened_server import Server
 from gateway.front.entrance import Entrance
 from gateway.settings.models import CannotRun, naming_mount
 

@@ -1,8 +1,8 @@
 """Closing the servers that a reload has changed or removed, each when its last session or call has ended."""
 
 from gateway.app.generation import Generation
-from gateway.app.mount import Mount
-from gateway.app.server import Server
+from gateway.app.mounts.mount import Mount
+from gateway.app.mounts.opened_server import Server
 from gateway.background import BackgroundTasks
 
 

@@ -6,12 +6,12 @@ from contextlib import AsyncExitStack, suppress
 from adapters.legacy.sessions import drain
 from adapters.legacy.settings import LegacySettings
 from adapters.legacy.transports.stdio import serve_stdio
-from gateway.app.asking import ask_for_one_client
+from gateway.app.commands.event_loop import first_of
+from gateway.app.commands.stdio.host import Host
+from gateway.app.commands.stdio.sign_in_lobby import Lobby
 from gateway.app.core import Core
-from gateway.app.host import Host
-from gateway.app.lobby import Lobby
-from gateway.app.loop import first_of
-from gateway.app.signing_in import for_one_person, sign_in_of
+from gateway.app.mounts.asking import ask_for_one_client
+from gateway.app.mounts.signing_in import for_one_person, sign_in_of
 from gateway.front.auth.gate import Gate
 from gateway.front.entrance import fixed_entrance
 from gateway.front.http import Refusal

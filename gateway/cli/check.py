@@ -4,10 +4,10 @@ from pathlib import Path
 
 import click
 
-from gateway.app.check import check
-from gateway.app.inspection import CheckReport
-from gateway.app.loop import run
-from gateway.app.served import read_served
+from gateway.app.commands.check.inspection import CheckReport
+from gateway.app.commands.check.run import check
+from gateway.app.commands.event_loop import run
+from gateway.app.commands.served_settings import read_served
 from gateway.cli import flags
 from gateway.settings.loading import upstream_flags
 from gateway.settings.models import read_secret

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from gateway.app.comparison import VERSIONS, ArmOptions, ComparisonOptions, compare, write_scenario
+from gateway.app.commands.compare import VERSIONS, ArmOptions, ComparisonOptions, compare, write_scenario
 
 _VERSION = click.Choice(VERSIONS)
 _OUTPUT = click.Path(dir_okay=False, writable=True, allow_dash=True, path_type=Path)

@@ -4,9 +4,9 @@ import sys
 
 import click
 
-from gateway.app.demo import play_demo
-from gateway.app.demo_display import DemoDisplay
-from gateway.app.loop import run
+from gateway.app.commands.demo.display import DemoDisplay
+from gateway.app.commands.demo.run import play_demo
+from gateway.app.commands.event_loop import run
 
 
 @click.command("demo")

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from gateway.app.loop import run
+from gateway.app.commands.event_loop import run
+from gateway.app.commands.notes import NotesSettings, serve_notes
 from gateway.app.notes_hosting import token_in
-from gateway.app.notes_server import NotesSettings, serve_notes
 from gateway.settings.loading import load_settings
 from gateway.settings.models import (
     CannotRun,

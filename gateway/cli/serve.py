@@ -4,9 +4,9 @@ from pathlib import Path
 
 import click
 
-from gateway.app.loop import run
-from gateway.app.served import read_served
-from gateway.app.serving import serve
+from gateway.app.commands.event_loop import run
+from gateway.app.commands.serve.run import serve
+from gateway.app.commands.served_settings import read_served
 from gateway.cli import flags
 from gateway.settings.loading import upstream_flags
 from gateway.telemetry.logs import configure_logging

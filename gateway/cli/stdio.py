@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from adapters.legacy.settings import LegacySettings
-from gateway.app.loop import run
+from gateway.app.commands.event_loop import run
 from gateway.app.stdio import serve_one_client
 from gateway.cli import flags
 from gateway.settings.loading import load_settings, upstream_flags

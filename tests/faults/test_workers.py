@@ -14,7 +14,7 @@ from websockets.asyncio.client import connect as connect_socket
 from yarl import URL
 
 from adapters.legacy.settings import LegacySettings
-from gateway.app.sharing import check_sharing
+from gateway.app.several_processes import check_sharing
 from gateway.settings.models import CannotRun
 from tests.faults.deployment import Server, ask, fetch, settings_file, until_readiness
 from tests.support.processes import ERAGATE, eragate, run

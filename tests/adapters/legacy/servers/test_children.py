@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
+from gateway.app.commands.serve.held_sessions import refuse_held_sessions
 from gateway.app.gateway import Gateway
-from gateway.app.sharing import check_sharing, refuse_held_sessions
+from gateway.app.several_processes import check_sharing
 from gateway.settings.models import CannotRun
 from tests.adapters.legacy.relay_peer import settings
 from tests.support import wire

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from gateway.app.commands.serve.held_sessions import refuse_held_sessions
 from gateway.app.gateway import Gateway
-from gateway.app.sharing import refuse_held_sessions
 from gateway.settings.models import CannotRun
 from tests.adapters.legacy.relay_peer import LegacyServer, relaying, settings
 from tests.support import wire

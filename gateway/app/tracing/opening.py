@@ -11,7 +11,7 @@ log = logging.getLogger("eragate")
 def open_taps(settings: Log) -> list[Tap]:
     taps: list[Tap] = []
     if settings.trace:
-        from gateway.app.wire_trace import WireTrace
+        from gateway.app.tracing.wire_trace import WireTrace
 
         taps.append(WireTrace(settings.trace))
     if wants_spans():

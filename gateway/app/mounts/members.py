@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from adapters.legacy.servers import handshake
 from adapters.legacy.servers.link import ServerSession
 from adapters.legacy.settings import LegacySettings
-from gateway.app.server import LiftContext, Server
+from gateway.app.mounts.opened_server import LiftContext, Server
 from gateway.protocol.jsonrpc import Fields
 from gateway.settings.models import CannotRun
 from gateway.upstream.probe import PROBE_SECONDS, Era

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Collection
 
-from gateway.app.members import Member
+from gateway.app.mounts.members import Member
 from gateway.migration.history import History
 from gateway.migration.monitor import Monitor, Watched
 from gateway.migration.shadow import Shadow

@@ -9,8 +9,8 @@ from adapters.legacy.reshape.losses import ABLE_CLIENT
 from adapters.legacy.reshape.payloads import EMPTY_LIST, UNREADABLE, objects
 from adapters.legacy.servers.http import own_request
 from adapters.legacy.settings import LegacySettings
-from gateway.app.inspection import CheckReport
-from gateway.app.members import Member
+from gateway.app.commands.check.inspection import CheckReport
+from gateway.app.mounts.members import Member
 from gateway.protocol.envelope import MODERN_VERSION, envelope
 from gateway.protocol.jsonrpc import Fields
 from gateway.protocol.pages import pages

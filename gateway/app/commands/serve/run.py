@@ -4,11 +4,11 @@ import asyncio
 import logging
 from collections.abc import Callable
 
+from gateway.app.commands.event_loop import STOP_SIGNALS, first_of, signals
+from gateway.app.commands.serve.held_sessions import refuse_held_sessions
+from gateway.app.commands.serve.supervisor import Supervisor
+from gateway.app.commands.served_settings import Served
 from gateway.app.gateway import Gateway
-from gateway.app.loop import STOP_SIGNALS, first_of, signals
-from gateway.app.served import Served
-from gateway.app.sharing import refuse_held_sessions
-from gateway.app.supervisor import Supervisor
 from gateway.front.auth.sites import MCP_PATH, mount_path
 from gateway.settings.models import CannotRun
 

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Self
 
-from gateway.app.loop import first_of, signals
+from gateway.app.commands.event_loop import first_of, signals
 from gateway.background import BackgroundTasks
 from gateway.front.lines import StandardStreams
 from gateway.upstream.child import hurry_children

@@ -14,7 +14,7 @@ from adapters.legacy.servers.tapped import TappedLink
 from adapters.legacy.servers.url import UrlLink
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.settings import LegacySettings
-from gateway.app.signing_in import sign_in_of
+from gateway.app.mounts.signing_in import sign_in_of
 from gateway.background import Usage
 from gateway.front.open_listens import OpenListens
 from gateway.front.tapped import TappedServer
@@ -33,7 +33,7 @@ from gateway.upstream.stack import Stack, open_server
 from gateway.upstream.stdio import StdioUpstream
 
 if TYPE_CHECKING:
-    from gateway.app.lifted import LiftedServer
+    from gateway.app.mounts.lifted_server import LiftedServer
 
 _ROUTING_KEYS = {"weight", "era", "shared_state"}
 """Keys of an upstream that change nothing in how its server is reached."""
@@ -113,9 +113,9 @@ class Server:
         self.lifted: LiftedServer | None = None
         """Serves 2026-07-28 clients, for as long as the server is a legacy one."""
         if lift and self.legacy_link and isinstance(source, UpstreamSettings) and source.lift:
-            from gateway.app import lifted
+            from gateway.app.mounts import lifted_server
 
-            self.lifted = lifted.LiftedServer(
+            self.lifted = lifted_server.LiftedServer(
                 self.legacy_link, self.children is not None, settings, self.meter, self.usage, *lift
             )
             reached_by.append(self.lifted.fingerprint)

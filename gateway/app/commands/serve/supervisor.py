@@ -14,9 +14,9 @@ from typing import Any, Self
 from aiohttp import web
 
 from adapters.legacy.settings import LegacySettings
+from gateway.app.commands.serve.worker import ControlChannel
 from gateway.app.core import keep_fixed
-from gateway.app.sharing import check_sharing
-from gateway.app.worker import ControlChannel
+from gateway.app.several_processes import check_sharing
 from gateway.background import BackgroundTasks
 from gateway.backoff import Backoff
 from gateway.front.admin import serve_admin
@@ -153,7 +153,12 @@ class Supervisor:
         with theirs:
             # -P: a `gateway` folder in the working directory must not be imported in our place.
             process = await asyncio.create_subprocess_exec(
-                sys.executable, "-P", "-m", "gateway.app.worker", stdin=theirs.fileno(), env=self._environment
+                sys.executable,
+                "-P",
+                "-m",
+                "gateway.app.commands.serve.worker",
+                stdin=theirs.fileno(),
+                env=self._environment,
             )
         self._workers.add(worker := _WorkerProcess(process, await ControlChannel.on(ours)))
         return worker

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import count
 
-from gateway.app.members import Member
+from gateway.app.mounts.members import Member
 from gateway.background import BackgroundTasks
 from gateway.backoff import Backoff
 from gateway.protocol.errors import RpcError

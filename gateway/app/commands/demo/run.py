@@ -3,10 +3,10 @@
 from contextlib import AsyncExitStack
 from typing import Any
 
-from gateway.app.demo_display import DemoDisplay
-from gateway.app.local import gateway_to, modern_server
+from gateway.app.commands.client_wires import legacy_client
+from gateway.app.commands.demo.display import DemoDisplay
+from gateway.app.commands.loopback_servers import gateway_to, modern_server
 from gateway.app.notes_hosting import open_notes
-from gateway.app.wires import legacy_client
 from gateway.compare.wire import HttpWire, opened
 from gateway.protocol.jsonrpc import Message, Response
 from gateway.settings.models import CannotRun, Notes

@@ -7,8 +7,8 @@ import socket
 from contextlib import suppress
 from typing import Any, Self
 
+from gateway.app.commands.event_loop import STOP_SIGNALS, run, signals
 from gateway.app.gateway import Gateway
-from gateway.app.loop import STOP_SIGNALS, run, signals
 from gateway.settings.models import CannotRun
 from gateway.telemetry.logs import configure_logging
 from gateway.telemetry.metrics import Metrics

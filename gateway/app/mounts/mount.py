@@ -18,15 +18,15 @@ from adapters.legacy.sessions.tapped import SessionTaps
 from adapters.legacy.settings import LegacySettings
 from adapters.legacy.translate.backend import Translate
 from adapters.legacy.translate.exchange import ModernSide
-from gateway.app import proving
-from gateway.app.asking import ModernWay, is_private
-from gateway.app.eras import Prober
-from gateway.app.members import RELAYED, Member, held_name, open_members
-from gateway.app.routed_listens import RoutedListen, RoutedListens
-from gateway.app.server import LiftContext, Server
-from gateway.app.sharing import why_not_held
-from gateway.app.sides import Sides, place
-from gateway.app.signing_in import announce_shared
+from gateway.app.mounts import proving
+from gateway.app.mounts.asking import ModernWay, is_private
+from gateway.app.mounts.era_probes import Prober
+from gateway.app.mounts.members import RELAYED, Member, held_name, open_members
+from gateway.app.mounts.migration_sides import Sides, place
+from gateway.app.mounts.opened_server import LiftContext, Server
+from gateway.app.mounts.routed_listens import RoutedListen, RoutedListens
+from gateway.app.mounts.signing_in import announce_shared
+from gateway.app.several_processes import why_not_held
 from gateway.ask.desk import QuestionDesk
 from gateway.ask.wrapper import with_asking
 from gateway.background import Usage
@@ -245,7 +245,7 @@ class Mount:
         lifted = kept[legacy.server] = earlier.get(legacy.server) or self._recorded(legacy.server.lifted)
         if modern is None:
             return {legacy.name: self._way(legacy.name, legacy.server, lifted, is_lifted=True)}
-        from gateway.app.lifted import SideOfState
+        from gateway.app.mounts.lifted_server import SideOfState
 
         for member, usual in (legacy, lifted), (modern, self._stacks[modern.server]):
             side = SideOfState(usual, lifted, self._stacks[modern.server])

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from adapters.legacy.settings import LegacySettings
-from gateway.app.server import Server
+from gateway.app.mounts.opened_server import Server
 from gateway.ask.advice import advised
 from gateway.ask.browser import default_mode
 from gateway.front.auth.sites import is_loopback
@@ -15,7 +15,7 @@ from gateway.settings.models import AskSettings, Settings
 from gateway.upstream.seam import Notify, Request, Upstream
 
 if TYPE_CHECKING:
-    from gateway.app.lifted import LiftedServer
+    from gateway.app.mounts.lifted_server import LiftedServer
 
 log = logging.getLogger("eragate")
 

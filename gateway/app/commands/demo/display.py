@@ -10,7 +10,7 @@ from rich.prompt import Prompt
 from rich.rule import Rule
 from rich.text import Text
 
-from gateway.app.wire_columns import CLIENT_COLOUR, SERVER_COLOUR, WIDEST, WireColumns
+from gateway.app.tracing.wire_columns import CLIENT_COLOUR, SERVER_COLOUR, WIDEST, WireColumns
 from gateway.compare.caption import caption
 from gateway.protocol.jsonrpc import Message
 

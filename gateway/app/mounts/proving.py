@@ -4,8 +4,8 @@ from collections.abc import Collection
 from functools import partial
 
 from adapters.legacy.servers.trial import send_legacy_trial
-from gateway.app.members import Member
-from gateway.app.server import Server
+from gateway.app.mounts.members import Member
+from gateway.app.mounts.opened_server import Server
 from gateway.protocol.jsonrpc import Fields, Response
 from gateway.upstream.proofs import send_modern_trial
 from gateway.upstream.seam import Caller

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TextIO
 from msgspec import UNSET
 from rich.console import Console
 
-from gateway.app.wire_columns import WIDEST, WireColumns
+from gateway.app.tracing.wire_columns import WIDEST, WireColumns
 from gateway.compare.caption import Caption, caption, printable
 from gateway.compare.redaction import REDACTED, Redactor
 from gateway.compare.wire import opened

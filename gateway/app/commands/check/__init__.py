@@ -1,0 +1,1 @@
+"""What `eragate check` does. Start at `run.py`."""

@@ -1,0 +1,1 @@
+"""What `eragate demo` does. Start at `run.py`."""

@@ -1,0 +1,1 @@
+"""What `eragate serve` does. Start at `run.py`."""

@@ -1,0 +1,1 @@
+"""What `eragate stdio` does."""

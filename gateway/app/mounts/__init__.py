@@ -1,0 +1,1 @@
+"""One public endpoint and the servers behind it. Start at `mount.py`."""

@@ -1,0 +1,1 @@
+"""Showing the messages of calls: opening the taps, and the two columns of `--trace`."""
