@@ -1,6 +1,6 @@
 """Measure eragate beside a bare relay and its peers, on Linux. Markdown goes to standard output.
 
-    make bench-peers    # optional: FastMCP, and supergateway with mcp-remote
+    make bench-peers    # optional: mcpg, FastMCP, and supergateway with mcp-remote
     make bench
     make bench ARGS="--sections calls --arms relay eragate --workloads small"
     make bench ARGS="--sections soak"

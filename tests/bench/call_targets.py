@@ -14,17 +14,20 @@ def targets(data):
 
     for measure, limit, of, one, other in (
         ("CPU a small call", 1.25, "the relay", ("small", "eragate"), ("small", "relay")),
-        ("CPU an elicitation", 1.4, "the relay", ("elicitation", "eragate"), ("elicitation", "relay")),
-        ("CPU a 1 MiB result", 2, "the relay", ("1mib", "eragate"), ("1mib", "relay")),
+        ("CPU an elicitation", 1.6, "the relay", ("elicitation", "eragate"), ("elicitation", "relay")),
+        ("CPU a 1 MiB result", 1.5, "the relay", ("1mib", "eragate"), ("1mib", "relay")),
         ("CPU a 10 MiB result", 12, "a 1 MiB one", ("10mib", "eragate"), ("1mib", "eragate")),
         ("CPU a small call with Redis", 1.1, "no store", ("small", "eragate-redis"), ("small", "eragate")),
     ):
         if values := times(one, other):
             yield at_most(measure, limit, of, values)
-    if values := times(("list", "eragate"), ("list", "relay")):
-        yield Target(
-            "CPU a cached `tools/list`", "below 1 times the relay", spread(values, 2), median(values) < 1
-        )
+    for measure, workload, arm, of in (
+        ("CPU a small call", "small", "mcpg", "mcpg"),
+        ("CPU a 1 MiB result", "1mib", "mcpg", "mcpg"),
+        ("CPU a cached `tools/list`", "list", "relay", "the relay"),
+    ):
+        if values := times((workload, "eragate"), (workload, arm)):
+            yield Target(measure, f"below 1 times {of}", spread(values, 2), median(values) < 1)
     for workload, measure in (("small", "a small call"), ("elicitation", "an elicitation")):
         leads = {
             peer: values

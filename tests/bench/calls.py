@@ -4,7 +4,7 @@ from contextlib import AsyncExitStack
 from math import ceil
 from statistics import median
 
-from tests.bench.arms import ARMS, PEERS, server
+from tests.bench.arms import ARMS, CANNOT_ASK, PEERS, server
 from tests.bench.call_targets import targets
 from tests.bench.clients import FAILURES
 from tests.bench.load import loaded, turns
@@ -23,7 +23,8 @@ async def measure(options):
         }
         for name in options.workloads:
             progress(f"  {name}")
-            data[name] = await compare(loads, WORKLOADS[name][1], options)
+            able = {arm: it for arm, it in loads.items() if name != "elicitation" or arm not in CANNOT_ASK}
+            data[name] = await compare(able, WORKLOADS[name][1], options)
     legend = (
         f"The median of {options.rounds} interleaved rounds (and quartiles). CPU and memory are those of "
         f"the proxy's process tree, with {options.concurrency} concurrent sessions. Latency is of one call "

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.bench.arms import BRIDGES, FASTMCP, NODE, REDIS
+from tests.bench.arms import BRIDGES, FASTMCP, MCPG, NODE, REDIS
 
 
 def describe():
@@ -23,8 +23,12 @@ def describe():
             versions[name] = re.search(r"[\d.]+", subprocess.check_output([program, "--version"], text=True))[
                 0
             ]
-    for found in distributions(name="fastmcp", path=[*map(str, FASTMCP.glob("lib/*/site-packages"))]):
-        versions["FastMCP"] = found.version
+    for name, package, home in (
+        ("mcpg", "model-context-protocol-gateway", MCPG),
+        ("FastMCP", "fastmcp", FASTMCP),
+    ):
+        for found in distributions(name=package, path=[*map(str, home.glob("lib/*/site-packages"))]):
+            versions[name] = found.version
     for name in ("supergateway", "mcp-remote"):
         if (package := BRIDGES / "node_modules" / name / "package.json").exists():
             versions[name] = json.loads(package.read_text())["version"]

@@ -43,12 +43,12 @@ class Tree:
 
 
 @asynccontextmanager
-async def running(*argv, ready=r"listening on (http://\S+)", env=None):
-    """Yields the tree and the first group of `ready`, once the log has it. `env` is added to ours."""
+async def running(*argv, ready=r"listening on (http://\S+)", env=ENVIRONMENT):
+    """Yields the tree and the first group of `ready`, once the log has it."""
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             [*map(str, argv)],
-            env=ENVIRONMENT | (env or {}),
+            env=env,
             cwd=ROOT,
             stdin=subprocess.PIPE,  # supergateway ends with its standard input
             stdout=log,

@@ -9,6 +9,8 @@ from tests.bench.load import PATIENCE_SECONDS, loaded, open_sessions
 from tests.bench.report import KIB, MIB, Findings, Target, table
 from tests.bench.workloads import check_asked, elicitation, tool_call
 
+MOST_KIB = 25
+
 
 async def measure(options):
     wanted, width = options.prompts, options.concurrency
@@ -48,9 +50,9 @@ async def measure(options):
         [
             Target(
                 f"{wanted:,} open prompts in one process",
-                "at most 40 KiB each, all completed",
+                f"at most {MOST_KIB} KiB each, all completed",
                 f"{each / KIB:.1f} KiB, {len(completed):,} completed",
-                each <= 40 * KIB and len(completed) == wanted,
+                each <= MOST_KIB * KIB and len(completed) == wanted,
             )
         ],
     )

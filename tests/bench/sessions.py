@@ -12,6 +12,7 @@ from tests.bench.workloads import small
 
 FEW = 100
 SAME = 1.05
+MOST_KIB = 2.5
 
 
 async def measure(options):
@@ -22,7 +23,7 @@ async def measure(options):
         if "eragate-redis" in options.arms:
             async with loaded(ARMS["eragate-redis"](upstream), FEW) as stored:
                 data["eragate-redis"] = await fill(stored, options.redis_sessions, options)
-    each, slowdown = data["eragate"]["bytes"], ratios(cpu["many"], cpu["few"])
+    kib, slowdown = data["eragate"]["bytes"] / KIB, ratios(cpu["many"], cpu["few"])
     calls = [
         {"Sessions": f"{count:,}", "CPU a small call, µs": spread(cpu[name])}
         for name, count in (("few", FEW), ("many", options.sessions))
@@ -31,7 +32,7 @@ async def measure(options):
         "\n\n".join(["## Idle sessions", table([row(*item) for item in data.items()]), table(calls)]),
         data | {"cpu_us": cpu},
         [
-            Target("An idle session", "at most 4 KiB", f"{each / KIB:.2f} KiB", each <= 4 * KIB),
+            Target("An idle session", f"at most {MOST_KIB} KiB", f"{kib:.2f} KiB", kib <= MOST_KIB),
             Target(
                 f"CPU a call at {options.sessions:,} sessions",
                 f"as at {FEW} (at most {SAME} times)",

@@ -6,6 +6,7 @@ from tests.bench.clients import check, ids
 from tests.bench.tools import TOOLS, document
 
 NAMES = [tool["name"] for tool in TOOLS]
+SORTED_NAMES = sorted(NAMES)  # mcpg sorts the list
 
 
 def tool_call(name):
@@ -33,7 +34,7 @@ async def elicitation(client):
 
 async def tools_list(client):
     result = await client.request("tools/list", {})
-    check([tool["name"] for tool in result["tools"]] == NAMES, result)
+    check([tool["name"] for tool in result["tools"]] in (NAMES, SORTED_NAMES), result)
 
 
 async def initialize(client):
