@@ -1,32 +1,47 @@
-"""Section: how long a desktop client waits for `eragate stdio`."""
+"""Section: how long a desktop client waits for `eragate stdio`, today and in the first release."""
 
+import compileall
 import subprocess
-import sys
 from time import perf_counter
 
 from msgspec.json import decode, encode
 
-from tests.bench.arms import ERAGATE, server
+from tests.bench.arms import server
 from tests.bench.clients import check, initialize, result_of
 from tests.bench.load import turns
-from tests.bench.processes import ENVIRONMENT
+from tests.bench.processes import ENVIRONMENT, ROOT
 from tests.bench.report import Findings, at_most, ratios, spread, table
 from tests.bench.tools import LEGACY
+from tests.releases import builds
 
-FLOOR = '`python -c "import aiohttp"`'
-STDIO = "`eragate stdio --upstream URL`, to the `initialize` answer"
-
-
-def time_import():
-    began = perf_counter()
-    subprocess.run([sys.executable, "-c", "import aiohttp"], check=True, env=ENVIRONMENT)
-    return perf_counter() - began
+# A developer's PYTHONPATH could put today's modules before the release's.
+ISOLATED = ENVIRONMENT | {"PYTHONPATH": ""}
 
 
-def time_stdio(upstream):
-    argv, sent, began = [ERAGATE, "stdio", "--upstream", upstream], initialize(), perf_counter()
+async def measure(options):
+    today, release = builds.TODAY, builds.installed(builds.RELEASES[0])
+    for package in ("gateway", "adapters"):  # pip has compiled the release
+        compileall.compile_dir(ROOT / package, quiet=1)
+    async with server() as upstream:
+        times = {today: [], release: []}
+        for build in times:
+            launch(build, upstream)  # the first launch reads the files from the disk
+        for build in turns(times, options.rounds):
+            times[build].append(launch(build, upstream) * 1000)
+    rows = [{"Build": build.name, "ms": spread(each)} for build, each in times.items()]
+    title = "`eragate stdio` to the `initialize` answer"
+    return Findings(
+        f"## Launch\n\nFrom the start of {title}, with compiled bytecode.\n\n{table(rows)}",
+        {"today_ms": times[today], "release_ms": times[release]},
+        [at_most(title, 1, f"release {release.name}", ratios(times[today], times[release]))],
+    )
+
+
+def launch(build, upstream):
+    """Returns the seconds until the answer."""
+    argv, sent, began = [build.executable, "stdio", "--upstream", upstream], initialize(), perf_counter()
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(argv, env=ENVIRONMENT, **pipes) as process:
+    with subprocess.Popen(argv, env=ISOLATED, **pipes) as process:
         process.stdin.write(encode(sent) + b"\n")
         process.stdin.flush()
         line = process.stdout.readline()
@@ -34,24 +49,3 @@ def time_stdio(upstream):
         check(line, process.communicate()[1])
     check(result_of(decode(line), sent)["protocolVersion"] == LEGACY, line)
     return seconds
-
-
-async def measure(options):
-    async with server() as upstream:
-        timers = {FLOOR: time_import, STDIO: lambda: time_stdio(upstream)}
-        times = {name: [] for name in timers}
-        for name in turns(timers, 1 + options.rounds):
-            times[name].append(timers[name]() * 1000)
-    times = {name: each[1:] for name, each in times.items()}  # the first launch may compile bytecode
-    return Findings(
-        "## Launch\n\n" + table([{"Process": name, "ms": spread(each)} for name, each in times.items()]),
-        {"import_ms": times[FLOOR], "stdio_ms": times[STDIO]},
-        [
-            at_most(
-                "`eragate stdio` to its first answer",
-                2,
-                "`import aiohttp`",
-                ratios(times[STDIO], times[FLOOR]),
-            )
-        ],
-    )

@@ -3,6 +3,7 @@ gateway:
   server:
     bind_address: 127.0.0.1:$port
     anonymous_rate_limit_per_min: 0
+    unary_json_fast_path: true  # off by default; mcpg is measured at its fastest
 usage_reporting:
   enabled: false
 governance:
