@@ -8,6 +8,7 @@ from msgspec import Struct, field
 
 from gateway.migration.census import Census, Row
 from gateway.migration.failures import RecentFailures
+from gateway.migration.health import Health
 from gateway.migration.traffic import SCALES, Periods, Series
 from gateway.migration.wording import clip
 from gateway.telemetry.report import Client
@@ -85,7 +86,8 @@ class History:
         self.started = clock()
         self.unsaved = Entries()
         self.failures = RecentFailures()
-        """These are never stored."""
+        self.failed_connections = Health()
+        """Requests that failed before a server's meter saw them. Like `failures`, they are never stored."""
         self.stored: HistoryRecord | None = None
         self.store_problem: str | None = None
         self.events: list[MigrationEvent] = []

@@ -16,7 +16,7 @@ from gateway.migration.routing import Router
 from gateway.migration.status import MonitorSnapshot
 from gateway.migration.traffic import MODERN, RELAYED, TRANSLATED
 from gateway.settings.models import Settings
-from gateway.telemetry.report import CallReport, Client, alike
+from gateway.telemetry.report import UNDETECTED, CallReport, Client, alike
 from gateway.upstream.seam import Caller
 
 log = logging.getLogger("eragate")
@@ -122,9 +122,10 @@ class Monitor:
     def snapshot(self, undetected: Sequence[str] = ()) -> dict[str, Any]:
         """Safe to send as JSON. `status.merge` makes the status of any number of them."""
         self._judge(is_urgent=True)
-        settings, history = self._settings, self._history
+        settings, history, now = self._settings, self._history, self._clock()
+        window_start = now - settings.guard.window_seconds
         snapshot = MonitorSnapshot(
-            taken=self._clock(),
+            taken=now,
             started=history.started,
             legacy=self._side(self._legacy) if self._legacy else None,
             modern=self._side(self._modern) if self._modern else None,
@@ -139,7 +140,8 @@ class Monitor:
             stored=history.stored,
             not_stored=history.not_stored(),
             store_problem=history.store_problem,
-            failures=history.failures.counts(self._clock()),
+            failures=history.failures.counts(now),
+            failed_connections=history.failed_connections.side("", window_start).recent.errors,
         )
         plain: dict[str, Any] = msgspec.to_builtins(snapshot)
         return plain
@@ -149,6 +151,9 @@ class Monitor:
             if it.cause:
                 client = f"{it.client.name} {it.client.version}"
                 self._history.failures.add(it.cause, client, it.tool or it.method, now)
+            if _failed_to_connect(it):
+                sample = Sample("connect", "", now, it.server_seconds, "unreached")
+                self._history.failed_connections.record(sample, self._settings.guard.window_seconds)
 
     def _choose(self, client: Client, caller: Caller, has_drawn: bool) -> str | None:
         router = self._router
@@ -245,6 +250,12 @@ class Monitor:
         if concern := reason_to_trip(guard, candidate, legacy.meter.health.side(legacy.name, since)):
             self._history.note("trip", concern.words, concern.subject, self._routing)
             self._follow_events()
+
+
+def _failed_to_connect(report: CallReport) -> bool:
+    """Whether the call failed in an era probe or in a legacy server's handshake, which no meter measures."""
+    is_relayed_handshake = report.is_relayed and report.method == "initialize"
+    return report.outcome == "failed" and (report.upstream == UNDETECTED or is_relayed_handshake)
 
 
 def _routing_digest(settings: Settings) -> str:

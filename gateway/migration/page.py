@@ -38,13 +38,7 @@ def status_routes(collect: Collect) -> list[web.RouteDef]:
         has_mounts = any(workers[0])
         mount = request.query.get("mount", None if has_mounts else "")
         if mount is None:
-            status = merge_mounts(workers)
-            default = {"": status} if status["upstreams"] or status["undetected"] else {}
-            failures = [it for each in (status, *status["mounts"].values()) for it in each["failures"]]
-            newest = sorted(failures, key=lambda it: -it["last_seen"])[:SHOWN_ROWS]
-            return render(
-                "migration/mounts.html", mounts=default | status["mounts"], failures=newest, **_HELPERS
-            )
+            return _list_of_mounts(merge_mounts(workers))
         if not (snapshots := [worker[mount] for worker in workers if mount in worker]):
             raise web.HTTPNotFound(text="No mount has that name\n", headers=HEADERS)
         view = {
@@ -55,3 +49,12 @@ def status_routes(collect: Collect) -> list[web.RouteDef]:
         return render("migration/status.html", **merge(snapshots), **view, **_HELPERS)
 
     return [web.get("/", as_page), web.get("/status", as_json)]
+
+
+def _list_of_mounts(status: dict[str, Any]) -> web.Response:
+    """`/mcp` gets a row only if it is served, but its failures include all requests for unknown paths."""
+    every = {"": status, **status["mounts"]}
+    served = every if status["upstreams"] or status["undetected"] else status["mounts"]
+    failures = [it | {"mount": name} for name, mount in every.items() for it in mount["failures"]]
+    newest = sorted(failures, key=lambda it: -it["last_seen"])[:SHOWN_ROWS]
+    return render("migration/mounts.html", mounts=served, failures=newest, **_HELPERS)

@@ -39,6 +39,7 @@ class MonitorSnapshot(Struct):
     not_stored: list[HistoryRecord]
     store_problem: str | None
     failures: list[FailureCount]
+    failed_connections: int
 
 
 def merge_mounts(workers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -84,6 +85,7 @@ def merge(snapshots: Iterable[dict[str, Any]]) -> dict[str, Any]:
         "raise_weight": may_raise_weight(facts)._asdict(),
         "retire_adapter": may_retire_adapter(facts)._asdict(),
         "upstreams": [_upstream(era, side, share) for era, side, share in sides if side],
+        "failed_connections": sum(part.failed_connections for part in parts),
         "tools": _tools(facts),
         "undetected": facts.undetected,
         "rules": first.rules,

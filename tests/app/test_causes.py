@@ -31,6 +31,11 @@ async def admin(gateway, path):
         return await response.text()
 
 
+def cells(page, label):
+    """The text of each cell in one column of the status page."""
+    return [re.sub("<.*?>", "", cell) for cell in re.findall(f'data-label="{label}">(.*?)(?= *<td|\n)', page)]
+
+
 async def sections(gateway):
     """The sections of the manual that the status gives for its failures, all of which must exist."""
     failures = json.loads(await admin(gateway, "/status"))["failures"]
@@ -171,7 +176,11 @@ async def test_a_wrong_path_is_not_called_a_legacy_server_and_a_handshake_says_w
                             "capabilities": {"elicitation": {"url": {}}},
                         }
                         await client.request("initialize", hello).error()
-                assert "Correct the path in the upstream" in await admin(gateway, "/")
+                page = await admin(gateway, "/")
+                assert "Correct the path in the upstream" in page
+                assert cells(page, "Calls") == cells(page, "Errors") == ["1", "1"]
+                assert sorted(cells(page, "Mount")) == ["down", "typo"]
+                assert "1 more request failed while connecting" in await admin(gateway, "/?mount=down")
     typo, down = (json.loads(line) for line in gateway.log.splitlines() if '"initialize"' in line)
     assert "HTTP 404" in typo["cause"] and "check the path" in typo["cause"]
     assert down["cause"].startswith("Cannot reach the server") and down["capabilities"] == "elicitation.url"
