@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -144,6 +144,18 @@ class ScriptedAnswers:
             return {"role": "assistant", "content": content, "model": "scripted", "stopReason": "endTurn"}
         answer = next(self._answers, FormAnswer(action="cancel"))
         return {"action": answer.action} | ({} if answer.content is None else {"content": answer.content})
+
+
+def with_distinct_titles(steps: Iterable[Step], taken: Iterable[str]) -> list[Step]:
+    """A step whose title is `taken`, or is that of an earlier step, gets its number added to it."""
+    titles, distinct = set(taken), []
+    for number, step in enumerate(steps, 1):
+        title = step.title
+        while title in titles:
+            title += f" (step {number})"
+        titles.add(title)
+        distinct.append(step.model_copy(update={"name": title}))
+    return distinct
 
 
 def read_scenario(file: Path) -> Scenario:

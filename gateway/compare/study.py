@@ -27,6 +27,7 @@ from gateway.compare.scenario import (
     derive_steps,
     read_only_tools,
     vouched_tools,
+    with_distinct_titles,
 )
 from gateway.compare.stats import fails_more_often, shift, timing
 from gateway.compare.wire import Traffic
@@ -35,6 +36,7 @@ from gateway.telemetry.report import outcome_of
 
 CONTROLS = 5
 COLD_STARTS = 12
+COLD_START = "cold start"
 
 ReportProgress = Callable[[str, int, int], None]
 """Told what is running, and how many pairs of runs are done out of how many."""
@@ -49,13 +51,14 @@ async def study(
     read_only = read_only_tools(*catalogues)
     scenario = scenario or Scenario(lists=True, steps=tuple(derive_steps(catalogues[0], read_only)))
     scenario = scenario.model_copy(update={"ignore": scenario.ignore + ignore})
-    vouched = vouched_tools(*catalogues)
-    enabled = [step for step in scenario.steps if step.is_on(vouched)]
     for arm, catalogue in zip((a, b), catalogues, strict=True):
         if arm.version == MODERN_VERSION:
             check_root_arguments(scenario, catalogue)
     offered = catalogues[0].keys() | catalogues[1].keys() or {"tools"}
     lists = [Step(method=method) for method, key in LIST_KEYS.items() if scenario.lists and key in offered]
+    steps = with_distinct_titles(scenario.steps, [COLD_START, *(step.title for step in lists)])
+    vouched = vouched_tools(*catalogues)
+    enabled = [step for step in steps if step.is_on(vouched)]
     plan = [(step, repeats if step.may_repeat(read_only) else 1) for step in (*lists, *enabled)]
     cold_starts = min(repeats, COLD_STARTS)
     total = cold_starts + sum(times for _, times in plan)
@@ -64,7 +67,7 @@ async def study(
     async def interleave(step: Step | None, times: int) -> tuple[list[TimedRun], list[TimedRun]]:
         runs: dict[Arm, list[TimedRun]] = {a: [], b: []}
         for turn in range(times):
-            progress(step.title if step else "cold start", next(done), total)
+            progress(step.title if step else COLD_START, next(done), total)
             # A coin decides who goes first, since a busy machine's rhythm can fall in with a fixed order and
             # favour one arm. A opens, so that a clock that ticks before B's first run ticks between A's runs.
             for arm in (b, a) if turn and random.getrandbits(1) else (a, b):
@@ -75,7 +78,7 @@ async def study(
     timed = 1 + sum(times > 1 for _, times in plan)
     judge = partial(_judge, scenario, (a.version, b.version), timed)
     judged = [(step, judge(step, *await interleave(step, times))) for step, times in plan]
-    cold_start = _cost("cold start", *await interleave(None, cold_starts), timed)
+    cold_start = _cost(COLD_START, *await interleave(None, cold_starts), timed)
     listed = {str(tool.get("name")) for catalogue in catalogues for tool in catalogue.get("tools", ())}
     called = listed & {_tool_of(step) for step, _ in judged}
     worked = {_tool_of(step) for step, found in judged if _ever_worked(found)}

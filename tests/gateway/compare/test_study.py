@@ -107,6 +107,19 @@ async def test_a_noisy_field_that_disappears_is_found():
     assert located(await compare(a, b)) == {("stock", "$.structuredContent.at", "missing")}
 
 
+async def test_steps_that_share_a_name_are_told_apart_by_their_numbers():
+    steps = [
+        {"tool": "stock"},
+        {"tool": "order", "enabled": False},
+        {"tool": "stock"},
+        {"tool": "order", "name": "stock"},
+        {"method": "tools/list"},
+    ]
+    findings = await compare(shop(), shop(), *steps, repeats=2)
+    names = ["tools/list", "stock", "stock (step 3)", "stock (step 4)", "tools/list (step 5)"]
+    assert [step.name for step in findings.steps] == names
+
+
 async def test_a_missing_tool_is_found():
     assert located(await compare(shop(), shop([STOCK]))) == {("tools/list", "$.tools.order", "missing")}
 
