@@ -48,18 +48,14 @@ async def listen(call: NotesCall, notify: Notify, closing: asyncio.Event) -> Res
     accepted = {"resourcesListChanged": wants_list, "resourceSubscriptions": uris}
     await notify(Notification(ACKNOWLEDGED, fields(notifications={k: v for k, v in accepted.items() if v})))
 
-    while not await _is_set_within(closing, POLL_SECONDS):
+    while True:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(closing.wait(), POLL_SECONDS)
+        if closing.is_set():
+            return {}
         last, view = view, await call.db.run(look, view)
         if view.listing != last.listing:
             await notify(Notification("notifications/resources/list_changed", {}))
         for uri in uris:
             if view.notes.get(uri) != last.notes.get(uri):
                 await notify(Notification("notifications/resources/updated", fields(uri=uri)))
-    return {}
-
-
-async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
-            await event.wait()
-    return event.is_set()
