@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 FORM = {"message": "Sure?", "requestedSchema": {"type": "object", "properties": {}}}
@@ -16,6 +17,8 @@ FACTS = {
     "server/discover": {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}},
     "tools/list": {"tools": [{"name": "pay", "inputSchema": {"type": "object"}}]},
 }
+ONE_AT_A_TIME = threading.Lock()
+"""A step is noted after its bytes are sent, so the next request could overtake the note, or kill it."""
 
 
 def serve(request, write, frame):
@@ -61,8 +64,9 @@ class Handler(BaseHTTPRequestHandler):
         def write(data):
             self.wfile.write(b"%b%x\r\n%b\r\n" % (head.pop() if head else b"", len(data), data))
 
-        serve(request, write, lambda message: f"data: {json.dumps(message)}\n\n".encode())
-        write(b"")
+        with ONE_AT_A_TIME:
+            serve(request, write, lambda message: f"data: {json.dumps(message)}\n\n".encode())
+            write(b"")
 
 
 def over_http():
