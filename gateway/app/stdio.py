@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, suppress
 
 from adapters.legacy.sessions import drain
 from adapters.legacy.settings import LegacySettings
+from adapters.legacy.transports.connection import ClientConnection
 from adapters.legacy.transports.stdio import serve_stdio
 from gateway.app.commands.event_loop import first_of
 from gateway.app.commands.stdio.host import Host
@@ -41,19 +42,22 @@ async def serve_one_client(settings: LegacySettings, headers: dict[str, str]) ->
             await pages.start()
             if core.notes:
                 core.notes.base_url = pages.url
-        serving = asyncio.create_task(serve_stdio(core.sessions, caller, lines))
-        await first_of(asyncio.wait([serving]), host.has_left.wait(), _drain_at_signal(host, core))
+        client = ClientConnection(core.sessions, "stdio", caller, lines.write, lambda: serving.cancel())
+        serving: asyncio.Task[None] = asyncio.create_task(serve_stdio(client, lines))
+        await first_of(asyncio.wait([serving]), host.has_left.wait(), _drain_at_signal(host, core, client))
         serving.cancel()
         with suppress(asyncio.CancelledError):
             await serving
 
 
-async def _drain_at_signal(host: Host, core: Core) -> None:
+async def _drain_at_signal(host: Host, core: Core, client: ClientConnection) -> None:
     await host.has_signalled.wait()
     core.desk.stop_holding()
     runtime = core.runtime
-    await drain.finish_calls(runtime, runtime.loop.time() + runtime.settings().limits.drain_seconds)
+    deadline = runtime.loop.time() + runtime.settings().limits.drain_seconds
+    await drain.finish_calls(runtime, deadline)
     drain.fail_calls(runtime)
+    await client.until_answered(deadline)
     host.is_answered.set()
 
 

@@ -1,6 +1,7 @@
 """`eragate stdio` under a host that closes it, kills it, or never reads its log."""
 
 import asyncio
+import json
 import re
 import signal
 from contextlib import suppress
@@ -15,7 +16,7 @@ from tests.support.waiting import eventually, expecting
 
 SDK_PATIENCE = 2
 """Seconds between the official SDKs' SIGTERM and their SIGKILL."""
-PATIENT = {"ERAGATE_LIMITS__DRAIN_SECONDS": "600"}
+LARGE = text("x" * 1_000_000)
 TASKS = {**CAPABILITIES, "extensions": {"io.modelcontextprotocol/tasks": {}}}
 WORKING = {"taskId": "t1", "status": "working", "pollIntervalMs": 1, "ttlMs": None}
 NOTES = ERAGATE, "notes", "--stdio"
@@ -23,9 +24,19 @@ CHATTY = "sh", "-c", 'yes "$(printf %0200d 0)" | head -n 10000 >&2; exec "$@"', 
 STUBBORN = "sh", "-c", 'trap "" TERM; sleep 120 & "$@"; wait', "sh", *NOTES
 """A launcher and a grandchild that heed neither the end of their input nor SIGTERM."""
 
+politely = pytest.mark.parametrize("step", ["close input", signal.SIGTERM])
 
-def gateway(*args):
-    return hosted(ERAGATE, "stdio", *args, env=PATIENT)
+
+def gateway(*args, drain_seconds=600):
+    return hosted(ERAGATE, "stdio", *args, env={"ERAGATE_LIMITS__DRAIN_SECONDS": str(drain_seconds)})
+
+
+async def fill_the_pipe(host, server):
+    """Gives the first byte of an answer whose rest the gateway cannot write until the host reads on."""
+    host.send("tools/call", name="large")
+    (await server.next("tools/call")).result(LARGE)
+    async with expecting("the answer to begin"):
+        return await host.process.stdout.readexactly(1)
 
 
 def are_gone(processes):
@@ -65,7 +76,7 @@ async def test_a_host_that_leaves_has_its_calls_and_tasks_cancelled(steps):
         assert await host.wait() == 0
 
 
-@pytest.mark.parametrize("step", ["close input", signal.SIGTERM])
+@politely
 async def test_a_host_that_still_reads_gets_its_answers(step):
     async with ScriptedServer() as server, gateway("--upstream", server.url) as host:
         host.send("tools/call", name="slow")
@@ -74,6 +85,27 @@ async def test_a_host_that_still_reads_gets_its_answers(step):
         await asyncio.sleep(0.3)  # Time enough for a gateway that would give up.
         running.result(text("done"))
         assert (await host.hear())["result"] == text("done")
+        assert await host.wait() == 0
+
+
+@politely
+async def test_an_answer_that_waits_for_room_in_the_pipe_is_written_whole(step):
+    async with ScriptedServer() as server, gateway("--upstream", server.url) as host:
+        start = await fill_the_pipe(host, server)
+        leave(host, [step])
+        await asyncio.sleep(0.5)  # Time enough for a gateway that would give up.
+        async with expecting("the output to end"):
+            assert json.loads(start + await host.process.stdout.read())["result"] == LARGE
+        assert await host.wait() == 0
+
+
+@politely
+async def test_a_host_that_reads_no_more_cannot_hold_up_the_exit(step):
+    async with ScriptedServer() as server, gateway("--upstream", server.url, drain_seconds=0.1) as host:
+        host.send("tools/call", name="open")
+        await server.next("tools/call")
+        await fill_the_pipe(host, server)
+        leave(host, [step])
         assert await host.wait() == 0
 
 

@@ -30,10 +30,12 @@ from gateway.turns import Turn
 from gateway.upstream.seam import Caller, Challenge
 
 Write = Callable[[bytes], Awaitable[None]]
-"""Sends one message. It never raises, and gives up on a reader that stalls."""
+"""Sends one message. It never raises. On a socket, it gives up on a reader that stalls."""
 
 _LAST_RESULTS_SECONDS = 2.0
 """What running calls get once the token is refused. The client can answer none of their questions."""
+_LAST_ERRORS_SECONDS = 1.0
+"""What the client gets to take the errors of calls that were cut short."""
 
 
 class ClientConnection:
@@ -93,14 +95,14 @@ class ClientConnection:
             # Even an unexpected one must not end the connection, and all its calls with it.
             response = self._sessions.runtime.refuse(problem, self.caller)
             if id is not None:
-                await self._write(encode_response(id, response))
+                await self._answer(id, response)
 
     async def refuse(self, problem: Malformed) -> None:
         if self.session and problem.answers is not None:
             await self.receive(problem.as_answer())
         else:
             response = self._sessions.runtime.refuse(problem, self.caller)
-            await self._write(encode_response(problem.id, response))
+            await self._answer(problem.id, response)
 
     async def until_read(self) -> None:
         """Take no more from a client that is not taking its answers, or they would pile up without end."""
@@ -122,12 +124,23 @@ class ClientConnection:
             for call in session.calls.values():
                 if call.is_waiting:
                     session.spawn(call.fail(internal(f"{cause} before an answer came"), "unanswered"))
-            return not (session.calls or self._writes)
+            return not session.calls
 
-        await until(is_finished, session.loop.time() + seconds)
+        deadline = session.loop.time() + seconds
+        await until(is_finished, deadline)
         late = cause if session.is_refused else "Not done within limits.drain_seconds"
-        for call in list(session.calls.values()):
-            await call.fail(internal(f"{late}; the outcome is unknown"))
+        for call in session.calls.values():
+            session.spawn(call.fail(internal(f"{late}; the outcome is unknown")))
+        await self.until_answered(deadline)
+
+    async def until_answered(self, deadline: float) -> None:
+        """Wait for the calls of this moment and for all writes: a call ends before its answer is written."""
+        runtime = self._sessions.runtime
+        calls = set(self.session.calls.values() if self.session else ())
+        await until(
+            lambda: not self._writes and runtime.calls.keys().isdisjoint(calls),
+            max(deadline, runtime.loop.time() + _LAST_ERRORS_SECONDS),
+        )
 
     def close(self) -> None:
         self._is_closed = True
@@ -155,11 +168,14 @@ class ClientConnection:
     def challenge(self, challenge: Challenge) -> bool:
         return False
 
+    async def _answer(self, id: Id | None, response: Response) -> None:
+        await self.send([(None, encode_response(id, response))])
+
     async def _answer_early(self, id: Id, message: Message) -> bool:
         """False if the request is to be served in a session after all."""
         sessions, method = self._sessions, message.method
         if method == "ping":
-            await self._write(encode_response(id, Response({})))
+            await self._answer(id, Response({}))
             return True
         if method == "server/discover":
             # This is how a dual-era client learns to fall back to initialize.
@@ -189,7 +205,7 @@ class ClientConnection:
                 )
         finally:
             self._handshake = None
-        await self._write(encode_response(id, Response(result)))
+        await self._answer(id, Response(result))
 
     async def _hold(self, session: Session) -> None:
         await hold_stream(session, self, self._ends_if_refused)

@@ -1,18 +1,12 @@
 """LEGACY stdio (2025-11-25, basic/transports): one message a line, and one session."""
 
-import asyncio
-
-from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.transports.connection import ClientConnection
 from gateway.front.lines import StandardStreams
 from gateway.protocol.jsonrpc import Malformed
-from gateway.upstream.seam import Caller
 
 
-async def serve_stdio(sessions: Sessions, caller: Caller, lines: StandardStreams) -> None:
-    """Until the input ends. It is cancelled if the session does."""
-    task = asyncio.current_task()
-    client = ClientConnection(sessions, "stdio", caller, lines.write, lambda: task and task.cancel())
+async def serve_stdio(client: ClientConnection, lines: StandardStreams) -> None:
+    """Until the input has ended and its calls are answered. Then, or if cancelled, it closes `client`."""
     try:
         while True:
             await client.until_read()
