@@ -1,7 +1,5 @@
 """What both arms are asked to do: read from a TOML file, or derived from the server's own lists."""
 
-import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
@@ -15,6 +13,7 @@ from gateway.compare.caption import printable
 from gateway.protocol.envelope import LIST_KEYS
 from gateway.protocol.jsonrpc import load
 from gateway.settings.models import CannotRun, Section
+from gateway.settings.toml_syntax import parse_toml
 
 NOTES_SCENARIO = Path(__file__).with_name("notes.toml")
 DERIVED_READS = 10
@@ -168,18 +167,10 @@ def read_scenario(file: Path) -> Scenario:
 def parse_scenario(content: bytes, file: Path) -> Scenario:
     """`file` is only named in errors."""
     try:
-        text = content.decode("utf-8-sig")
-        return Scenario.model_validate(tomllib.loads(text, parse_float=_finite))
+        return Scenario.model_validate(parse_toml(content, file, parse_float=_finite))
     except ValidationError as problem:
         found = (f"{_place(item['loc'])}{_complaint(item)}" for item in problem.errors())
         raise CannotRun(f"{file}: {'; '.join(found)}") from None
-    except UnicodeError as problem:
-        raise CannotRun(f"{file} must be saved as UTF-8: {problem}") from None
-    except tomllib.TOMLDecodeError as problem:
-        # The line's repr shows what the eye misses, such as a no-break space.
-        number = re.search(r"at line (\d+)", str(problem))
-        line = ": " + repr(text.split("\n")[int(number[1]) - 1][:100]) if number else ""
-        raise CannotRun(f"{file} is not valid TOML: {problem}{line}") from None
     except (ValueError, RecursionError) as problem:
         raise CannotRun(f"Cannot read {file}: {problem}") from None
 

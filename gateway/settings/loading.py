@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-import tomllib
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.settings.models import CannotRun
+from gateway.settings.toml_syntax import parse_toml
 
 S = TypeVar("S", bound=BaseModel)
 Table = dict[str, Any]
@@ -72,25 +73,13 @@ def describe_mistakes(model: type[BaseModel], invalid: ValidationError) -> str:
 
 def _read(file: Path) -> Table:
     try:
-        text = file.read_text(encoding="utf-8-sig")
-        if not text.strip():
-            # An editor empties a file while saving it. Read as the defaults, that turns authentication off.
-            raise CannotRun(f"{file} is empty")
-        return tomllib.loads(text)
+        content = file.read_bytes()
     except OSError as problem:
         raise CannotRun(f"Cannot read {file}: {problem.strerror}") from None
-    except UnicodeError:
-        raise CannotRun(f"Cannot read {file}: save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as problem:
-        hints = {
-            "Invalid value": ' Text needs quotes: key = "text".',
-            "Unescaped '\\'": " Put text with backslashes in 'single quotes'.",
-            "Invalid hex value": " Put text with backslashes in 'single quotes'.",
-        }
-        hint = next((hint for start, hint in hints.items() if str(problem).startswith(start)), "")
-        if "\N{NO-BREAK SPACE}" in text:
-            hint += " The file holds a no-break space, which TOML does not take for a space."
-        raise CannotRun(f"{file} is not valid TOML: {problem}.{hint}") from None
+    if not content.removeprefix(BOM_UTF8).strip():
+        # An editor empties a file while saving it. Read as the defaults, that turns authentication off.
+        raise CannotRun(f"{file} is empty")
+    return parse_toml(content, file)
 
 
 def _given(flags: Table) -> Table:

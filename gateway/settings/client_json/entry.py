@@ -180,5 +180,5 @@ def _remote(url: str, headers: Iterable[tuple[str, str]]) -> dict[str, Any]:
         if not _HEADER_NAME.fullmatch(name):
             raise CannotRun("A header's name is not valid")
         if not value.isprintable():
-            raise CannotRun(f"The header {name} holds a line break or a control character")
+            raise CannotRun(f"The header {name} holds a line break, a no-break space or a control character")
     return {"url": url, "headers": checked}

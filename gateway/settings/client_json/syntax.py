@@ -67,7 +67,10 @@ def _parse(text: str, build_object: Callable[[Iterable[tuple[str, Any]]], Any]) 
     _refuse_unknown_escapes(text)
     value, mistake, position = json5.parse(text, object_pairs_hook=build_object)
     if mistake:
-        raise json.JSONDecodeError("Check the commas, quotes and brackets there", text, position)
+        hint = "Check the commas, quotes and brackets there"
+        if text.startswith("```", position):
+            hint = "Remove the ``` lines of the Markdown code block"
+        raise json.JSONDecodeError(hint, text, position)
     # json5 leaves an escaped surrogate pair as two characters; json joins them.
     return json.loads(json.dumps(value))
 

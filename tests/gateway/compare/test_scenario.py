@@ -10,9 +10,10 @@ from gateway.settings.models import CannotRun
 EXAMPLE = Path(__file__).parents[3] / "config/scenario.toml"
 
 
-def test_a_file_saved_on_windows_reads_the_same(tmp_path):
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_file_with_a_byte_order_mark_and_other_line_ends_reads_the_same(tmp_path, newline):
     file = tmp_path / "scenario.toml"
-    file.write_text(EXAMPLE.read_text(), encoding="utf-8-sig", newline="\r\n")
+    file.write_text(EXAMPLE.read_text(), encoding="utf-8-sig", newline=newline)
     assert read_scenario(file) == read_scenario(EXAMPLE)
 
 
@@ -38,7 +39,11 @@ def test_arguments_keep_their_digits(tmp_path):
         (b"[[steps]]\ntool = 't'\narguments = { x = nan }", "JSON has no nan"),
         (b"[[steps]]\ntool = 't'\nroot_argument = 'folder'", "exactly one entry in roots"),
         (b"lists = true\nignore = ['$.a[']", "is not a JSON path"),
-        ("lists = true".encode("utf-16"), "must be saved as UTF-8"),
+        ("lists = true".encode("utf-16"), "save it as UTF-8"),
+        (b"```toml\nlists = true\n```", "Markdown code block"),
+        ("lists =\N{NO-BREAK SPACE}true".encode(), "column 8). That line holds a no-break space"),
+        ("[[steps]]\ntool = “t”".encode(), "curly quotes"),
+        (b"[[steps]]\ntool = search", "Text needs quotes"),
     ],
 )
 def test_a_mistake_is_named_with_its_place(tmp_path, content, complaint):
