@@ -13,6 +13,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from gateway.ask.record import ParkedCall, Stage, end
+from gateway.background import is_set_within
 from gateway.protocol.jsonrpc import encode
 from gateway.store.base import CurrentLimits, Store, read_record
 
@@ -88,11 +89,9 @@ class Parking:
         changed = asyncio.Event()
         waiters = self._waiters.setdefault(id, set())
         waiters.add(changed)
-        timer = asyncio.get_running_loop().call_later(min(seconds, POLL_SECONDS), changed.set)
         try:
-            await changed.wait()
+            await is_set_within(changed, min(seconds, POLL_SECONDS))
         finally:
-            timer.cancel()
             waiters.remove(changed)
             if not waiters:
                 del self._waiters[id]

@@ -74,9 +74,9 @@ def as_step(call: RecordedCall, traits: ToolTraits, authorization: str | None) -
         elif question.method == "elicitation/create":
             content = redactor.clean(_at(result, "content"), _secret_fields(params))
             answers.append(FormAnswer(action=_at(result, "action") or "cancel", content=content))
-    cautions = {True: [], False: [_MAY_WRITE], None: [_NO_HINT]}[traits.read_only] + [
-        _REDACTED
-    ] * redactor.found
+    cautions = {True: [], False: [_MAY_WRITE], None: [_NO_HINT]}[traits.read_only]
+    if redactor.found:
+        cautions.append(_REDACTED)
     step = Step(
         tool=call.tool,
         arguments=arguments,

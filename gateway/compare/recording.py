@@ -12,7 +12,7 @@ from pathlib import Path
 
 from msgspec import Raw, Struct, json
 
-from gateway.background import BackgroundTasks
+from gateway.background import BackgroundTasks, is_set_within
 from gateway.compare.recorded_call import AnsweredQuestion, RecordedCall, ToolTraits, as_step, listed_traits
 from gateway.compare.recording_file import STEPS_A_TOOL, RecordingFile
 from gateway.compare.scenario import Step
@@ -114,8 +114,7 @@ class CallRecorder:
     async def _write_batches(self) -> None:
         try:
             while self._calls or self._lists:
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._closing.wait(), _BATCH_SECONDS)
+                await is_set_within(self._closing, _BATCH_SECONDS)
                 lists, calls, self._calls = list(self._lists), self._calls, {}
                 self._lists.clear()
                 self._warn_once(await asyncio.to_thread(self._write, lists, calls))

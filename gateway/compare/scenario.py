@@ -203,31 +203,21 @@ def check_root_arguments(scenario: Scenario, catalogue: Catalogue) -> None:
 
 def read_only_tools(*catalogues: Catalogue) -> frozenset[str]:
     """The tools that every arm marks `readOnlyHint`."""
-    return frozenset.intersection(
-        *(
-            frozenset(str(tool.get("name")) for tool in catalogue.get("tools", ()) if _is_read_only(tool))
-            for catalogue in catalogues
-        )
-    )
+    return frozenset.intersection(*(_tools_hinted([each], read_only=True) for each in catalogues))
 
 
 def vouched_tools(*catalogues: Catalogue) -> frozenset[str]:
     """The tools that some arm marks `readOnlyHint`, and none denies it. Old servers often give no hints."""
-    marked, denied = set(), set()
-    for tool in (tool for catalogue in catalogues for tool in catalogue.get("tools", ())):
-        match tool:
-            case {"annotations": {"readOnlyHint": True}}:
-                marked.add(str(tool.get("name")))
-            case {"annotations": {"readOnlyHint": False}}:
-                denied.add(str(tool.get("name")))
-    return frozenset(marked - denied)
+    return _tools_hinted(catalogues, read_only=True) - _tools_hinted(catalogues, read_only=False)
 
 
-def _is_read_only(tool: dict[str, Any]) -> bool:
-    match tool:
-        case {"annotations": {"readOnlyHint": True}}:
-            return True
-    return False
+def _tools_hinted(catalogues: Iterable[Catalogue], read_only: bool) -> frozenset[str]:
+    return frozenset(
+        str(tool.get("name"))
+        for catalogue in catalogues
+        for tool in catalogue.get("tools", ())
+        if isinstance(hints := tool.get("annotations"), dict) and hints.get("readOnlyHint") is read_only
+    )
 
 
 def derive_steps(catalogue: Catalogue, read_only: frozenset[str]) -> list[Step]:

@@ -110,13 +110,8 @@ class Monitor:
         self._judge(is_urgent=False)
 
     @property
-    def tripped(self) -> bool:
-        self._judge(is_urgent=True)
-        return self._trip is not None
-
-    @property
     def has_tripped(self) -> bool:
-        """As of the last look. Unlike `tripped`, this costs nothing."""
+        """Whether the guard had tripped at its last check. This judges no new samples."""
         return self._trip is not None
 
     def snapshot(self, undetected: Sequence[str] = ()) -> dict[str, Any]:
@@ -185,7 +180,7 @@ class Monitor:
             return sample.seconds >= self._hang_seconds(sample.subject, side)
         if sample.ending == "incapable":
             sample.ending = "refused"
-            return self._settings.ask.mode in (None, "off")
+            return not self._settings.ask.is_on
         if sample.ending == "refused" and not self._is_offered(sample.subject):
             sample.subject = UNKNOWN
         return True

@@ -26,6 +26,9 @@ MIB = 1 << 20
 RESERVED_NAMES = frozenset({"mcp", "sse", "messages", "ask", "healthz", "readyz", ".well-known"})
 """The first path segments of the gateway's own routes, which no mount may have."""
 
+HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+"""RFC 9110, 5.1."""
+
 _LOOPBACK_REDIRECT = re.compile(r"http://(127\.0\.0\.1|localhost|\[::1\]):\d+(/[^?#]*)?")
 
 
@@ -95,7 +98,7 @@ def _check_scope(value: str) -> str:
 Listener = Annotated[Address, BeforeValidator(parse_address)]
 Url = Annotated[str, AfterValidator(check_url)]
 Scope = Annotated[str, AfterValidator(_check_scope)]
-HeaderName = Annotated[str, Field(pattern=r"^[!#$%&'*+.^_`|~0-9A-Za-z-]+$")]
+HeaderName = Annotated[str, Field(pattern=f"^{HEADER_NAME.pattern}$")]
 
 AskMode = Literal["off", "browser", "link", "chat"]
 

@@ -10,7 +10,7 @@ from typing import Any
 from gateway.settings.client_json.commands import McpRemote, as_mcp_remote, launches_gateway, split_line
 from gateway.settings.client_json.syntax import BACKSLASH_HINT, read_text
 from gateway.settings.client_json.variables import SURELY_A_VARIABLE, Variables
-from gateway.settings.models import CannotRun, check_url
+from gateway.settings.models import HEADER_NAME, CannotRun, check_url
 
 _URL_KEYS = ("httpUrl", "serverUrl", "url")
 LOCATION_KEYS = (*_URL_KEYS, "command")
@@ -19,7 +19,6 @@ LOCATION_KEYS = (*_URL_KEYS, "command")
 _ALLOW_LISTS = {"includeTools", "enabledTools", "allowedTools", "tools"}
 _LIMITS = {*_ALLOW_LISTS, "excludeTools", "disabledTools", "sandbox", "sandboxEnabled", "--ignore-tool"}
 
-_HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 # "C:\new\tools" is valid JSON, with a line feed and a tab in it.
 _ESCAPED_PATH = re.compile(r"(?:[A-Za-z]:|\.\.?)(?:\\.*)?[\b\f\n\r\t]")
 
@@ -121,7 +120,7 @@ class EntryReader:
         return env
 
     def _expanded(self, table: dict[str, Any], key: str) -> dict[str, str]:
-        if key == "headers" and not all(_HEADER_NAME.fullmatch(name.strip()) for name in table):
+        if key == "headers" and not all(HEADER_NAME.fullmatch(name.strip()) for name in table):
             raise CannotRun("A header's name is not valid")
         expanded = {}
         for name, value in table.items():
@@ -177,7 +176,7 @@ def _remote(url: str, headers: Iterable[tuple[str, str]]) -> dict[str, Any]:
         raise CannotRun("The URL should be http(s), with no user or password in it") from None
     checked = {name.strip(): value.strip() for name, value in headers}
     for name, value in checked.items():
-        if not _HEADER_NAME.fullmatch(name):
+        if not HEADER_NAME.fullmatch(name):
             raise CannotRun("A header's name is not valid")
         if not value.isprintable():
             raise CannotRun(f"The header {name} holds a line break, a no-break space or a control character")

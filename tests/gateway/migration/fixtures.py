@@ -39,6 +39,12 @@ class Worker:
     def __getattr__(self, name):
         return getattr(self.monitor, name)
 
+    @property
+    def tripped(self):
+        """With every sample judged, as for a snapshot."""
+        self.monitor._judge(is_urgent=True)
+        return self.monitor.has_tripped
+
     def reload(self, percent=50, **rest):
         self.front(settings(percent, **rest), "old", "new")
 
