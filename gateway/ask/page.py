@@ -49,25 +49,25 @@ class QuestionPage:
         try:
             return _page(await self._find(request))
         except StoreError:
-            return _trouble(503, "store")
+            return _error_page(503, "store")
 
     async def answer(self, request: web.Request) -> web.Response:
         if not self._is_own_origin(request):
-            return _trouble(403, "origin")
+            return _error_page(403, "origin")
         try:
             async with asyncio.timeout(self._limits().client_seconds):
                 posted = parse_qs((await request.read()).decode(), errors="strict")
             [action], [number] = posted["action"], map(int, posted["number"])
         except web.HTTPRequestEntityTooLarge:
-            return _trouble(413, "size")
+            return _error_page(413, "size")
         except (ValueError, KeyError, TimeoutError):
-            return _trouble(400, "form")
+            return _error_page(400, "form")
         if action not in get_args(Action):
-            return _trouble(400, "form")
+            return _error_page(400, "form")
         try:
             return await self._record(request, number, cast(Action, action), posted)
         except StoreError:
-            return _trouble(503, "store")
+            return _error_page(503, "store")
 
     async def _record(
         self, request: web.Request, number: int, action: Action, posted: dict[str, list[str]]
@@ -105,7 +105,7 @@ def _page(
     parked: ParkedCall | None, refused: list[Control] | None = None, is_late: bool = False
 ) -> web.Response:
     if parked is None:
-        return _trouble(404, "expired")
+        return _error_page(404, "expired")
     kind, _, name = subject(parked).partition(" ")
     values: dict[str, Any] = {"call": parked, "kind": kind, "name": name, "is_late": is_late}
     status = 409 if is_late else 422 if refused else 200
@@ -124,7 +124,7 @@ def _page(
     )
 
 
-def _trouble(status: int, state: str) -> web.Response:
+def _error_page(status: int, state: str) -> web.Response:
     return render("ask/outcome.html", status, state=state, call=None, is_late=False)
 
 

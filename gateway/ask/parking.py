@@ -44,7 +44,7 @@ class Parking:
         return read_record(stored, ParkedCall) if stored else None
 
     async def find(self, scope: str, call: str) -> ParkedCall | None:
-        return (await self._follow(scope, call))[1]
+        return (await self._follow_pointer(scope, call))[1]
 
     async def park(self, parked: ParkedCall, caller: str = "") -> ParkedCall:
         """One call has one open question: if an identical call has parked meanwhile, that one is returned."""
@@ -53,12 +53,12 @@ class Parking:
         scope, call, limit = parked.scope, parked.call, self._limits().session_calls
         pointer = parked.id.encode()
         while True:
-            revision, other = await self._follow(scope, call)
+            revision, other = await self._follow_pointer(scope, call)
             if other and other.id != parked.id:
                 await self._take_back(parked)
                 return other
             if await self._store.save(
-                scope, call, revision, pointer, _left(parked), is_open=True, caller=caller
+                scope, call, revision, pointer, _seconds_left(parked), is_open=True, caller=caller
             ):
                 break
         # Counted after the write, so that calls which race cannot all slip under the limit.
@@ -101,13 +101,13 @@ class Parking:
 
     async def _save(self, parked: ParkedCall, revision: int, caller: str = "") -> bool:
         is_saved = await self._store.save(
-            _CALLS, parked.id, revision, encode(parked), _left(parked), caller=caller
+            _CALLS, parked.id, revision, encode(parked), _seconds_left(parked), caller=caller
         )
         for waiter in self._waiters.get(parked.id, ()):
             waiter.set()
         return is_saved
 
-    async def _follow(self, scope: str, call: str) -> tuple[int, ParkedCall | None]:
+    async def _follow_pointer(self, scope: str, call: str) -> tuple[int, ParkedCall | None]:
         """A pointer's revision, and the call that it names if that is open."""
         if (pointer := await self._store.load(scope, call)) is None:
             return 0, None
@@ -126,5 +126,5 @@ class Parking:
             await self._store.save(parked.scope, parked.call, pointer.revision, b"", _AT_ONCE)
 
 
-def _left(parked: ParkedCall) -> float:
+def _seconds_left(parked: ParkedCall) -> float:
     return max(parked.expires - time.time(), _AT_ONCE)

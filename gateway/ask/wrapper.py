@@ -114,7 +114,7 @@ class AskingUpstream:
         """
         asker, is_first = (request.method, name, modes), request.params.keys().isdisjoint(MRTR_FIELDS)
         is_known = asker in self._askers
-        look = self._find if is_known else self._seek
+        look = self._find if is_known else self._find_if_possible
         if (is_known or self._settings.always) and is_first and (parked := await look(request, name)):
             return await talk.carry_on(parked)
         declares = is_known or self._settings.always
@@ -131,7 +131,7 @@ class AskingUpstream:
             is_first
             and not is_known
             and (round or is_refused)
-            and (parked := await self._seek(request, name))
+            and (parked := await self._find_if_possible(request, name))
         ):
             self._askers.add(asker)
             return await talk.carry_on(parked)
@@ -151,7 +151,7 @@ class AskingUpstream:
     async def _find(self, request: Request, name: str) -> ParkedCall | None:
         return await self._desk.parking.find(scope_of(request.caller), digest_of(request, name, self._mode))
 
-    async def _seek(self, request: Request, name: str) -> ParkedCall | None:
+    async def _find_if_possible(self, request: Request, name: str) -> ParkedCall | None:
         """The client may be able to answer by itself, and then must not depend on the store."""
         with suppress(StoreError, RpcError):
             return await self._find(request, name)

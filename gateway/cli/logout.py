@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from gateway.cli import flags
-from gateway.login.keeper import Keeper
+from gateway.login.keeper import SignInKeeper
 from gateway.login.record import SignInFailed
 
 
@@ -14,7 +14,7 @@ from gateway.login.record import SignInFailed
 @click.option("--config", metavar="FILE", type=Path, help="TOML settings with an upstream at this URL.")
 def command(url: str, config: Path | None) -> None:
     """Forget the sign-in to the server at URL, and ask its issuer to revoke it."""
-    keeper = Keeper(flags.upstream_at(url, config, {}))
+    keeper = SignInKeeper(flags.upstream_at(url, config, {}))
     if not keeper.file.path.exists():
         return click.echo("There is no sign-in for this URL.")
     try:

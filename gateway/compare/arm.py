@@ -98,7 +98,7 @@ class Arm:
             if (result := (await self.run(Step(method=method), roots)).response.result) is not None:
                 listed[key] = [item for item in load(result[key]) if isinstance(item, dict)]
         if isinstance(self._client, ModernClient):
-            self._client.learn(listed.get("tools", []))
+            self._client.note_param_headers(listed.get("tools", []))
         return listed
 
     async def run(self, step: Step, roots: tuple[str, ...] = ()) -> TimedRun:
@@ -114,7 +114,7 @@ class Arm:
                     raise
                 # A handler that crashes is a finding, and the other steps can still run.
                 response = Response(error=error(INTERNAL_ERROR, "HTTP 500, without an MCP response"))
-            return _finished(response, script, self._wire, started)
+            return _timed_run(response, script, self._wire, started)
 
     async def run_cold(self) -> TimedRun:
         """Time the way from no connection to the first page of tools, for a client that knows the version."""
@@ -126,7 +126,7 @@ class Arm:
             async with self._blamed("a cold start"):
                 started = time.perf_counter()
                 await client.open()
-                return _finished(await client.call("tools/list", {}, script), script, wire, started)
+                return _timed_run(await client.call("tools/list", {}, script), script, wire, started)
         finally:
             await client.close()
             await wire.close()
@@ -144,7 +144,7 @@ class Arm:
             ) from None
 
 
-def _finished(response: Response, script: ScriptedAnswers, wire: Wire, started: float) -> TimedRun:
+def _timed_run(response: Response, script: ScriptedAnswers, wire: Wire, started: float) -> TimedRun:
     """The clock stops when the answer arrives, however long its stream then stays open."""
     traffic, now = wire.take_traffic(), time.perf_counter()
     load(encode([it.message for it in traffic.crossings]))  # A number too long to read is this arm's fault.

@@ -25,7 +25,7 @@ def printable(text: str, limit: int = _LINE) -> str:
     return shown + "…" * (len(text) > limit)
 
 
-def spell(value: object, limit: int = _LINE) -> str:
+def json_preview(value: object, limit: int = _LINE) -> str:
     return printable(encode(value).decode(), limit)
 
 
@@ -80,7 +80,11 @@ def _result(result: dict[str, Any]) -> tuple[str, list[str]]:
 
 
 def _assignments(values: object) -> list[str]:
-    return [f"{name} = {spell(value)}" for name, value in values.items()] if isinstance(values, dict) else []
+    return (
+        [f"{name} = {json_preview(value)}" for name, value in values.items()]
+        if isinstance(values, dict)
+        else []
+    )
 
 
 def _form_field(name: str, field: object) -> str:

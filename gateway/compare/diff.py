@@ -12,7 +12,7 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct
 
 from gateway.compare import paths
-from gateway.compare.mandated import level
+from gateway.compare.mandated import remove_mandated_differences
 from gateway.compare.paths import Path
 from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION
 from gateway.protocol.errors import METHOD_NOT_FOUND
@@ -57,7 +57,7 @@ def differences(
         documents = _document(a, questions[0]), _document(b, questions[1])
         _read_unoffered_as_empty(method, documents)
         if levelled:
-            level(method, documents, versions)
+            remove_mandated_differences(method, documents, versions)
         found = _walk(*documents)
         return {path: it for path, it in found if not any(paths.covers(p, path) for p in patterns)}
 
@@ -115,7 +115,7 @@ def _walk(first: dict[str, Any], second: dict[str, Any]) -> Iterator[tuple[Path,
         pending.append(((), first, second))
     while pending:
         path, a, b = pending.pop()
-        a, b = _opened(path, a, b)
+        a, b = _comparable(path, a, b)
         if isinstance(a, dict) and isinstance(b, dict):
             pending += [((*path, key), a.get(key, UNSET), b.get(key, UNSET)) for key in reversed(a | b)]
         elif isinstance(a, list) and isinstance(b, list):
@@ -134,7 +134,7 @@ def _json_type(value: object) -> type:
     return Decimal if type(value) is int else type(value)
 
 
-def _opened(path: Path, a: Any, b: Any) -> tuple[Any, Any]:
+def _comparable(path: Path, a: Any, b: Any) -> tuple[Any, Any]:
     """Two values in the form in which order and spelling do not count."""
     key = path[-1] if path else None
     if key == "text" and isinstance(a, str) and isinstance(b, str) and a != b:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gateway.compare.caption import printable, spell
+from gateway.compare.caption import json_preview, printable
 from gateway.compare.changes import TextChange, changes, is_word, shared_start, tokens
 from gateway.compare.diff import Difference
 from gateway.protocol.jsonrpc import encode
@@ -32,8 +32,8 @@ def excerpts(difference: Difference, limit: int) -> tuple[Excerpt, Excerpt]:
         found = _joined(changes(old, new) or [_all_the_rest(old, new)], old)
         return _marked(old, [it.old for it in found], limit), _marked(new, [it.new for it in found], limit)
     return (
-        [ExcerptPiece("(absent)" if difference.kind == "added" else spell(a, limit))],
-        [ExcerptPiece("(absent)" if difference.kind == "missing" else spell(b, limit))],
+        [ExcerptPiece("(absent)" if difference.kind == "added" else json_preview(a, limit))],
+        [ExcerptPiece("(absent)" if difference.kind == "missing" else json_preview(b, limit))],
     )
 
 

@@ -19,7 +19,9 @@ _FIELD_SINCE = {"title": _V3, "outputSchema": _V3, "icons": _V4}
 _BLOCK_SINCE = {"audio": _V2, "resource_link": _V3}
 
 
-def level(method: str, documents: tuple[Object, Object], versions: tuple[str, str]) -> None:
+def remove_mandated_differences(
+    method: str, documents: tuple[Object, Object], versions: tuple[str, str]
+) -> None:
     """Change both documents in place. Versions are dates, so they sort as text."""
     for document in documents:
         if method == "tools/call" and "error" not in document:

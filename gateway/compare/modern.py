@@ -63,7 +63,7 @@ class ModernClient:
         offered = field(response.result or {}, "supportedVersions", list[str]) or []
         return None if MODERN_VERSION in offered else f"it offers {', '.join(offered) or 'no version'}"
 
-    def learn(self, tools: Iterable[dict[str, Any]]) -> None:
+    def note_param_headers(self, tools: Iterable[dict[str, Any]]) -> None:
         """Note which arguments of each tool must also go in headers."""
         for tool in tools:
             with suppress(InvalidAnnotation):

@@ -27,7 +27,7 @@ class LatencyShift(Struct):
     """Whether the shift stands out even among all the intervals of its comparison."""
 
 
-def timing(samples_ms: Sequence[float]) -> LatencySummary:
+def summarise_latency(samples_ms: Sequence[float]) -> LatencySummary:
     ordered = sorted(samples_ms)
     p95 = ordered[math.ceil(0.95 * len(ordered)) - 1]
     return LatencySummary(round(statistics.median(ordered), 3), p95, list(samples_ms))

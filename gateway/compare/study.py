@@ -29,7 +29,7 @@ from gateway.compare.scenario import (
     vouched_tools,
     with_distinct_titles,
 )
-from gateway.compare.stats import fails_more_often, shift, timing
+from gateway.compare.stats import fails_more_often, shift, summarise_latency
 from gateway.compare.wire import Traffic
 from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION
 from gateway.telemetry.report import outcome_of
@@ -72,7 +72,7 @@ async def study(
             # favour one arm. A opens, so that a clock that ticks before B's first run ticks between A's runs.
             for arm in (b, a) if turn and random.getrandbits(1) else (a, b):
                 run = await (arm.run(step, scenario.roots_of(step)) if step else arm.run_cold())
-                runs[arm].append(run if turn < CONTROLS else _lightened(run, runs[arm]))
+                runs[arm].append(run if turn < CONTROLS else _time_only(run, runs[arm]))
         return runs[a], runs[b]
 
     timed = 1 + sum(times > 1 for _, times in plan)
@@ -104,7 +104,7 @@ def _ever_worked(cost: StepCost) -> bool:
     return any(arm.failed_runs < len(arm.latency.samples_ms) for arm in (cost.a, cost.b))
 
 
-def _lightened(run: TimedRun, earlier: Sequence[TimedRun]) -> TimedRun:
+def _time_only(run: TimedRun, earlier: Sequence[TimedRun]) -> TimedRun:
     """A late run with only its time kept, to save memory, unless it ended in a new way."""
     alike = next((it for it in earlier if outcome_of(it.response) == outcome_of(run.response)), run)
     return TimedRun(alike.response, alike.questions, Traffic(), run.ms)
@@ -186,7 +186,7 @@ def _measurements(runs: list[TimedRun]) -> ArmMeasurements:
         MessageArrow("client" if it.sent else "server", caption(it.message), it.size)
         for it in traffic.crossings
     ]
-    latency = timing([run.ms for run in runs])
+    latency = summarise_latency([run.ms for run in runs])
     return ArmMeasurements(
         outcome_of(runs[0].response),
         traffic.exchanges,

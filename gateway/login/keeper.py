@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 ATTEMPT_SECONDS = 600
 
 
-class Keeper:
+class SignInKeeper:
     """Changes the record of one upstream's sign-in. Each method may raise `SignInFailed`."""
 
     def __init__(self, upstream: UpstreamSettings) -> None:
@@ -53,7 +53,7 @@ class Keeper:
                 return
             if self.is_machine(record):
                 oauth = self._oauth(record)
-                tokens = self._client(oauth).machine_tokens(self._earlier(record), challenge)
+                tokens = self._client(oauth).machine_tokens(self._tokens_of_same_client(record), challenge)
                 record = SignInRecord(oauth=oauth, tokens=tokens)
             elif refreshed := self._client(self._oauth(record)).refresh(record.tokens or {}):
                 record.tokens = refreshed
@@ -79,7 +79,7 @@ class Keeper:
                 raise SignInFailed(f"Cannot listen at {address}: another program has its port")
             try:
                 port = listener.getsockname()[1] if listener else 0
-                request = client.begin(self._earlier(record), challenge, port)
+                request = client.begin(self._tokens_of_same_client(record), challenge, port)
                 record = self.file.read()
                 record.attempt, record.failure = Attempt(oauth, request, time.time() + ATTEMPT_SECONDS), None
                 self.file.write(record)
@@ -117,7 +117,7 @@ class Keeper:
         names_client = self._stated.keys() & {"client_id", "client_metadata_url"}
         return self._stated if names_client else record.oauth | self._stated
 
-    def _earlier(self, record: SignInRecord) -> Json | None:
+    def _tokens_of_same_client(self, record: SignInRecord) -> Json | None:
         is_same_client = self._oauth(record).get("client_id") == record.oauth.get("client_id")
         return record.tokens if is_same_client else None
 

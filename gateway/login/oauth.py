@@ -55,7 +55,7 @@ class OAuthClient:
         with _explained():
             pending = sdk.PendingAuthorization.model_validate_json(json.dumps(request))
             context = self._context(pending.client.issuer)
-            return _kept(asyncio.run(_STEPS.finish_authorization(context, pending, callback_url)))
+            return _storable(asyncio.run(_STEPS.finish_authorization(context, pending, callback_url)))
 
     def refresh(self, kept: Json) -> Json | None:
         """None if the issuer refuses, so that only a new sign-in helps."""
@@ -63,7 +63,7 @@ class OAuthClient:
             tokens = _tokens(kept)
             try:
                 context = self._context(tokens.authorization_server.issuer)
-                return _kept(asyncio.run(_STEPS.refresh(context, tokens)))
+                return _storable(asyncio.run(_STEPS.refresh(context, tokens)))
             except sdk.AuthorizationRequiredError:
                 return None
 
@@ -73,7 +73,7 @@ class OAuthClient:
             context, discovery = self._discover(earlier, challenge)
             client, scopes = context.settings.client, self._oauth.scopes
             grant = _STEPS.request_tokens(context, discovery, client, scopes, grant_type="client_credentials")
-            return _kept(asyncio.run(grant))
+            return _storable(asyncio.run(grant))
 
     def revoke(self, kept: Json) -> bool:
         """False if the issuer offers no revocation."""
@@ -131,7 +131,7 @@ def _tokens(kept: Json) -> sdk.Tokens:
     return sdk.Tokens.model_validate_json(json.dumps(kept))
 
 
-def _kept(tokens: sdk.Tokens) -> Json:
+def _storable(tokens: sdk.Tokens) -> Json:
     """Without the rest of the issuer's response, such as an ID token, which the gateway has no use for."""
     return tokens.model_dump(mode="json", exclude={"extra"})
 

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, suppress
 from typing import TYPE_CHECKING
 
 from gateway.background import BackgroundTasks, until
-from gateway.login.keeper import Keeper
+from gateway.login.keeper import SignInKeeper
 from gateway.login.record import SignInFailed, SignInRecord
 from gateway.settings.models import UpstreamSettings
 from gateway.upstream.identity import Renewal
@@ -18,7 +18,7 @@ from gateway.upstream.refusals import Rejection
 from gateway.upstream.seam import NotSent
 
 if TYPE_CHECKING:
-    from gateway.login.visit import Visit
+    from gateway.login.visit import BrowserVisit
 
 log = logging.getLogger("eragate")
 
@@ -40,13 +40,13 @@ class SignIn:
 
     def __init__(self, upstream: UpstreamSettings) -> None:
         self.authorization: str | None = None
-        self._keeper = Keeper(upstream)
+        self._keeper = SignInKeeper(upstream)
         self._refreshing: asyncio.Task[str | None] | None = None
         self._outage = float("-inf"), ""
         """When a refresh last failed, and why."""
         self._hold_seconds: Callable[[], float] | None = None
         self._visits = BackgroundTasks()
-        self._visit: Visit | None = None
+        self._visit: BrowserVisit | None = None
         self._visit_began = 0.0
         self._failure = ""
         self._given_up: dict[_Scopes, str] = {}
@@ -97,7 +97,7 @@ class SignIn:
                 await self._refresh(rejection.sent, rejection.challenge)
                 record = self._read()
             if self.authorization in (None, rejection.sent):
-                lacking = _lacking(record, rejection) if wants_scope else frozenset()
+                lacking = _lacking_scopes(record, rejection) if wants_scope else frozenset()
                 if wants_scope and record.authorization and not lacking:
                     return None  # Those scopes were asked for, and not granted.
                 await self._ask_person(record, rejection, lacking, renewal)
@@ -148,13 +148,13 @@ class SignIn:
             self._given_up[lacking] = "The server refused the token of a new sign-in"
         if self._hold_seconds is None or lacking in self._given_up or self._keeper.is_machine(record):
             reason = self._given_up.get(lacking) or _why_needed(record, lacking)
-            raise SignInFailed(self._advice(reason, lacking and lacking | _requested(record)))
+            raise SignInFailed(self._advice(reason, lacking and lacking | _requested_scopes(record)))
         if not self.is_waiting:
-            from gateway.login.visit import Visit
+            from gateway.login.visit import BrowserVisit
 
-            self._visit = Visit(self._keeper, lambda link: log.warning("To sign in, open %s", link))
+            self._visit = BrowserVisit(self._keeper, lambda link: log.warning("To sign in, open %s", link))
             self._visit_began, self._failure = asyncio.get_running_loop().time(), ""
-            self._visits.spawn(self._see_through(self._visit, rejection, lacking))
+            self._visits.spawn(self._run_visit(self._visit, rejection, lacking))
         visit = self._visit
         assert visit
         deadline = self._visit_began + self._hold_seconds()
@@ -162,7 +162,7 @@ class SignIn:
         if self.is_waiting or self._failure:
             raise SignInFailed(self.progress())
 
-    async def _see_through(self, visit: "Visit", rejection: Rejection, lacking: _Scopes) -> None:
+    async def _run_visit(self, visit: "BrowserVisit", rejection: Rejection, lacking: _Scopes) -> None:
         try:
             await visit.run(rejection.sent, rejection.challenge)
             self._read()
@@ -190,13 +190,13 @@ def sign_in_for(upstream: UpstreamSettings) -> SignIn:
     return _sign_ins.setdefault(key, SignIn(upstream))
 
 
-def _requested(record: SignInRecord) -> _Scopes:
+def _requested_scopes(record: SignInRecord) -> _Scopes:
     return frozenset(record.tokens.get("requested_scopes", ()) if record.tokens else ())
 
 
-def _lacking(record: SignInRecord, rejection: Rejection) -> _Scopes:
+def _lacking_scopes(record: SignInRecord, rejection: Rejection) -> _Scopes:
     named = _SCOPES.search(rejection.challenge or "")
-    return frozenset((named[1] or named[2] or "").split() if named else ()) - _requested(record)
+    return frozenset((named[1] or named[2] or "").split() if named else ()) - _requested_scopes(record)
 
 
 def _why_needed(record: SignInRecord, lacking: _Scopes) -> str:

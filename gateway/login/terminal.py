@@ -8,9 +8,9 @@ from contextlib import suppress
 import click
 
 from gateway.background import BackgroundTasks
-from gateway.login.keeper import Keeper
+from gateway.login.keeper import SignInKeeper
 from gateway.login.record import SignInFailed
-from gateway.login.visit import Visit
+from gateway.login.visit import BrowserVisit
 from gateway.settings.models import UpstreamSettings
 
 _LINE_BYTES = 65536
@@ -18,7 +18,7 @@ _LINE_BYTES = 65536
 
 async def sign_in_at_terminal(upstream: UpstreamSettings, opens_browser: bool) -> None:
     """Raises `SignInFailed`."""
-    keeper = Keeper(upstream)
+    keeper = SignInKeeper(upstream)
     if keeper.is_machine(record := keeper.read()):
         return await asyncio.to_thread(keeper.refresh, record.authorization, None)
     pasting = BackgroundTasks()
@@ -29,14 +29,14 @@ async def sign_in_at_terminal(upstream: UpstreamSettings, opens_browser: bool) -
         if not pasting:
             pasting.spawn(_take_pastes(visit))
 
-    visit = Visit(keeper, show, opens_browser)
+    visit = BrowserVisit(keeper, show, opens_browser)
     try:
         return await visit.run(None, None, replaces=True)
     finally:
         await pasting.close()
 
 
-async def _take_pastes(visit: Visit) -> None:
+async def _take_pastes(visit: BrowserVisit) -> None:
     loop, lines = asyncio.get_running_loop(), asyncio.Queue[bytes](1)
 
     def read() -> None:

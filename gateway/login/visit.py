@@ -9,7 +9,7 @@ from yarl import URL
 
 from gateway.ask.browser import open_in_browser
 from gateway.background import BackgroundTasks
-from gateway.login.keeper import ATTEMPT_SECONDS, Keeper, listen_at
+from gateway.login.keeper import ATTEMPT_SECONDS, SignInKeeper, listen_at
 from gateway.login.record import Attempt, SignInFailed
 from gateway.pages import render
 
@@ -17,14 +17,16 @@ POLL_SECONDS = 0.1
 _PAGE = "login/outcome.html"
 
 
-class Visit:
+class BrowserVisit:
     """Follows an attempt to its end, whichever process began it.
 
     Only the process that begins an attempt opens a tab. If that one is killed, another takes over its port,
     and finds the verifier in the record. `show` is given the attempt's link.
     """
 
-    def __init__(self, keeper: Keeper, show: Callable[[str], object], opens_browser: bool = True) -> None:
+    def __init__(
+        self, keeper: SignInKeeper, show: Callable[[str], object], opens_browser: bool = True
+    ) -> None:
         self.link: str | None = None
         self.lacks_browser = False
         self._keeper = keeper

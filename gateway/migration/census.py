@@ -12,7 +12,7 @@ ROWS = 500
 OTHERS = "(others)"
 
 
-class Row(Struct, gc=False):
+class CensusRow(Struct, gc=False):
     """What one kind of client has done."""
 
     client: Client
@@ -29,7 +29,7 @@ class Row(Struct, gc=False):
     lifted: int = 0
     """The calls of a modern client that a legacy server answered."""
 
-    def absorb(self, other: "Row") -> None:
+    def absorb(self, other: "CensusRow") -> None:
         self.calls += other.calls
         self.errors += other.errors
         self.lifted += other.lifted
@@ -45,25 +45,25 @@ class Census:
     """A bounded table of clients."""
 
     def __init__(self) -> None:
-        self._rows: dict[Client, Row] = {}
+        self._rows: dict[Client, CensusRow] = {}
 
-    def seen(self, client: Client, now: float) -> Row:
+    def seen(self, client: Client, now: float) -> CensusRow:
         row = self._rows.get(client) or self._row(_clipped(client))
         row.last_seen = now
         return row
 
-    def absorb(self, rows: Iterable[Row]) -> None:
+    def absorb(self, rows: Iterable[CensusRow]) -> None:
         for row in rows:
             self._row(row.client).absorb(row)
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[CensusRow]:
         return list(self._rows.values())
 
-    def _row(self, client: Client) -> Row:
+    def _row(self, client: Client) -> CensusRow:
         if client not in self._rows:
             if len(self._rows) >= ROWS:
                 self._fold_quiet_half()
-            self._rows[client] = Row(client)
+            self._rows[client] = CensusRow(client)
         return self._rows[client]
 
     def _fold_quiet_half(self) -> None:

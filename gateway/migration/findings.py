@@ -40,12 +40,12 @@ class ShadowFindings(Struct, gc=False):
         self.skipped += other.skipped
         for ours, theirs in ((self.mismatches, other.mismatches), (self.noise, other.noise)):
             for each in theirs.values():
-                add_to(ours, each)
+                count_mismatch(ours, each)
         for subject, times in other.proven.items():
             self.proven[subject] = self.proven.get(subject, 0) + times
 
 
-def add_to(table: dict[str, Mismatch], found: Mismatch) -> None:
+def count_mismatch(table: dict[str, Mismatch], found: Mismatch) -> None:
     if found.key not in table and len(table) >= PLACES:
         found = Mismatch("(others)", "", "", "", found.count, "differs in other places")
     table.setdefault(found.key, replace(found, count=0)).count += found.count

@@ -3,7 +3,7 @@
 from math import sqrt
 from typing import Literal, NamedTuple
 
-from gateway.migration.health import UNKNOWN, Counts, Outcomes, Side, Track, name_of, total
+from gateway.migration.health import UNKNOWN, Counts, HealthSnapshot, Outcomes, TrackRecord, name_of, total
 from gateway.settings.models import Guard
 
 SUBJECT_CALLS = 10
@@ -37,7 +37,7 @@ class Concern(NamedTuple):
         return f"{what}{against}, most often with “{self.error}”"
 
 
-def reason_to_trip(guard: Guard, modern: Side, legacy: Side) -> Concern | None:
+def reason_to_trip(guard: Guard, modern: HealthSnapshot, legacy: HealthSnapshot) -> Concern | None:
     if modern.recent.calls < guard.calls:
         return None
     for concern in _concerns(guard, modern.recent.subjects, modern, legacy):
@@ -47,7 +47,7 @@ def reason_to_trip(guard: Guard, modern: Side, legacy: Side) -> Concern | None:
     return None
 
 
-def concerns(guard: Guard, modern: Side, legacy: Side) -> list[Concern]:
+def concerns(guard: Guard, modern: HealthSnapshot, legacy: HealthSnapshot) -> list[Concern]:
     """The gravest first. A tool with few calls in the window is judged by its last spell of errors."""
     subjects = dict(modern.recent.subjects)
     for subject, track in modern.tracks.items():
@@ -57,13 +57,15 @@ def concerns(guard: Guard, modern: Side, legacy: Side) -> list[Concern]:
     return _concerns(guard, subjects, modern, legacy)
 
 
-def set_aside(modern: Side) -> int:
+def callers_own_errors(modern: HealthSnapshot) -> int:
     """How many errors in the window are taken for one caller's own."""
     each = modern.recent.subjects.items()
     return sum(it.errors - (0 if name == UNKNOWN else _without_worst_caller(it).errors) for name, it in each)
 
 
-def _concerns(guard: Guard, subjects: dict[str, Outcomes], modern: Side, legacy: Side) -> list[Concern]:
+def _concerns(
+    guard: Guard, subjects: dict[str, Outcomes], modern: HealthSnapshot, legacy: HealthSnapshot
+) -> list[Concern]:
     found, judged, expected_errors, errors = [], [], 0.0, Outcomes()
     for subject, outcomes in subjects.items():
         if subject == UNKNOWN:
@@ -91,11 +93,11 @@ def _concerns(guard: Guard, subjects: dict[str, Outcomes], modern: Side, legacy:
     return sorted(found, key=lambda it: (it.grade != "worse", not it.subject, -it.counts.errors))
 
 
-def _usual(guard: Guard, legacy: Side, subject: str) -> Counts:
+def _usual(guard: Guard, legacy: HealthSnapshot, subject: str) -> Counts:
     """Near 100% the legacy server is idle, so its past stands in. A few unlucky calls excuse little."""
     outcomes = legacy.recent.subjects.get(subject)
     if outcomes is None or outcomes.calls < guard.calls:
-        outcomes = legacy.tracks.get(subject, Track()).ever
+        outcomes = legacy.tracks.get(subject, TrackRecord()).ever
     others = _without_worst_caller(outcomes)
     counts = others if others.calls >= SUBJECT_CALLS else outcomes
     return Counts(max(counts.calls, SUBJECT_CALLS), counts.errors)

@@ -132,7 +132,7 @@ def add_up(windows: Iterable[Window]) -> Window:
     return total
 
 
-class Track(Struct, gc=False):
+class TrackRecord(Struct, gc=False):
     """One subject on one server, for as long as the settings have named that server."""
 
     ever: Outcomes = field(default_factory=Outcomes)
@@ -156,7 +156,7 @@ class Track(Struct, gc=False):
             self.spell = Outcomes()
         self.spell.record(sample)
 
-    def absorb(self, other: "Track") -> None:
+    def absorb(self, other: "TrackRecord") -> None:
         self.ever.absorb(other.ever)
         self.ok_seconds += other.ok_seconds
         self.last_ok = max(self.last_ok, other.last_ok)
@@ -165,12 +165,12 @@ class Track(Struct, gc=False):
             self.spell.absorb(other.spell)
 
 
-class Side(Struct):
+class HealthSnapshot(Struct):
     """One upstream's health at one moment, in a form that adds up over workers."""
 
     name: str
     recent: Window
-    tracks: dict[str, Track]
+    tracks: dict[str, TrackRecord]
     listed: set[str] = field(default_factory=set)
     """The subjects of the tools that it has listed."""
     failed_in_a_row: int = 0
@@ -182,10 +182,10 @@ class Side(Struct):
     def ever(self) -> Counts:
         return total(track.ever for track in self.tracks.values())
 
-    def absorb(self, other: "Side") -> None:
+    def absorb(self, other: "HealthSnapshot") -> None:
         self.recent.absorb(other.recent)
         for subject, track in other.tracks.items():
-            self.tracks.setdefault(subject, Track()).absorb(track)
+            self.tracks.setdefault(subject, TrackRecord()).absorb(track)
         self.listed |= other.listed
         self.overdue += other.overdue
         if other.failed_in_a_row > self.failed_in_a_row:
@@ -220,7 +220,7 @@ class Health:
     """One server's requests in one process: in a sliding window, and ever."""
 
     def __init__(self) -> None:
-        self.tracks: dict[str, Track] = {}
+        self.tracks: dict[str, TrackRecord] = {}
         self.listed: set[str] = set()
         self._slices: deque[_Slice] = deque(maxlen=4 * _SLICES)
         self._serial = 0
@@ -233,7 +233,7 @@ class Health:
         subject = sample.subject
         if (track := self.tracks.get(subject)) is None:
             subject = subject if len(self.tracks) < SUBJECTS else OTHERS
-            track = self.tracks.setdefault(subject, Track())
+            track = self.tracks.setdefault(subject, TrackRecord())
         if sample.ending == "ok":
             track.last_ok, self._failed_in_a_row = sample.ended, 0
             if track.spell:
@@ -255,19 +255,21 @@ class Health:
         (window.subjects.get(subject) or window.subjects.setdefault(subject, Outcomes())).record(sample)
 
     def mark(self) -> int:
-        """A mark by which `side` can leave out all that has been recorded so far."""
+        """A mark by which `snapshot` can leave out all that has been recorded so far."""
         self._slice_ends = 0.0
         return self._serial
 
-    def side(self, name: str, since: float, mark: int = 0) -> Side:
+    def snapshot(self, name: str, since: float, mark: int = 0) -> HealthSnapshot:
         recent = add_up(it.window for it in self._slices if it.began > since and it.serial > mark)
-        return Side(name, recent, self.tracks, self.listed, self._failed_in_a_row, self._last_failure)
+        return HealthSnapshot(
+            name, recent, self.tracks, self.listed, self._failed_in_a_row, self._last_failure
+        )
 
     def offers(self, subject: str) -> bool:
         track = self.tracks.get(subject)
         return subject in self.listed or bool(track and track.last_ok)
 
-    def _note_error(self, track: Track, sample: Sample) -> None:
+    def _note_error(self, track: TrackRecord, sample: Sample) -> None:
         if sample.ending != "refused":
             self._failed_in_a_row += 1
             self._last_failure = sample.error

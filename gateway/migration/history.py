@@ -6,10 +6,10 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from gateway.migration.census import Census, Row
+from gateway.migration.census import Census, CensusRow
 from gateway.migration.failures import RecentFailures
 from gateway.migration.health import Health
-from gateway.migration.traffic import SCALES, Periods, Series
+from gateway.migration.traffic import SCALES, Periods, TrafficSeries
 from gateway.migration.wording import clip
 from gateway.telemetry.report import Client
 
@@ -42,29 +42,29 @@ class HistoryRecord(Struct):
     since: float
     until: float
     """The mount was watched from `since` to `until`."""
-    census: list[Row] = field(default_factory=list)
+    census: list[CensusRow] = field(default_factory=list)
     traffic: dict[str, Periods] = field(default_factory=dict)
     events: list[MigrationEvent] = field(default_factory=list)
     format: Literal[1] = 1
 
 
-class Entries:
-    """The contents of a ledger, in the form that takes additions."""
+class HistoryTally:
+    """The contents of a record, in the form that takes additions."""
 
-    def __init__(self, ledgers: Iterable[HistoryRecord] = ()) -> None:
+    def __init__(self, records: Iterable[HistoryRecord] = ()) -> None:
         self.census = Census()
-        self.traffic = {scale: Series(*shape) for scale, shape in SCALES.items()}
+        self.traffic = {scale: TrafficSeries(*shape) for scale, shape in SCALES.items()}
         self.events: list[MigrationEvent] = []
-        for ledger in ledgers:
-            self.absorb(ledger)
+        for record in records:
+            self.absorb(record)
 
-    def absorb(self, ledger: HistoryRecord) -> None:
-        self.census.absorb(ledger.census)
+    def absorb(self, record: HistoryRecord) -> None:
+        self.census.absorb(record.census)
         for scale, series in self.traffic.items():
-            series.absorb(ledger.traffic.get(scale, ()))
-        self.events = newest([*self.events, *ledger.events])
+            series.absorb(record.traffic.get(scale, ()))
+        self.events = newest([*self.events, *record.events])
 
-    def ledger(self, since: float, now: float) -> HistoryRecord:
+    def as_record(self, since: float, now: float) -> HistoryRecord:
         traffic = {scale: series.busy_periods(now) for scale, series in self.traffic.items()}
         events = [event for event in self.events if now - event.time < EVENT_SECONDS]
         return HistoryRecord(since, now, self.census.rows(), traffic, events)
@@ -84,7 +84,7 @@ class History:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self.clock = clock
         self.started = clock()
-        self.unsaved = Entries()
+        self.unsaved = HistoryTally()
         self.failures = RecentFailures()
         self.failed_connections = Health()
         """Requests that failed before a server's meter saw them. Like `failures`, they are never stored."""
@@ -122,7 +122,7 @@ class History:
         return entry is not None
 
     def not_stored(self) -> list[HistoryRecord]:
-        return [*filter(None, [self._saving]), self.unsaved.ledger(self.started, self.clock())]
+        return [*filter(None, [self._saving]), self.unsaved.as_record(self.started, self.clock())]
 
     @property
     def has_news(self) -> bool:
@@ -130,17 +130,17 @@ class History:
 
     def begin_saving(self) -> HistoryRecord:
         """What the store lacks. It stays in the status, and in the next save, until `note_saved`."""
-        self._saving = Entries(self.not_stored()).ledger(self.started, self.clock())
-        self.unsaved = Entries()
+        self._saving = HistoryTally(self.not_stored()).as_record(self.started, self.clock())
+        self.unsaved = HistoryTally()
         return self._saving
 
-    def note_saved(self, ledger: HistoryRecord) -> None:
+    def note_saved(self, record: HistoryRecord) -> None:
         self._saving = None
-        self.note_loaded(ledger)
+        self.note_loaded(record)
 
-    def note_loaded(self, ledger: HistoryRecord) -> None:
-        self.stored = ledger
-        self.events = newest([*self.events, *ledger.events])
+    def note_loaded(self, record: HistoryRecord) -> None:
+        self.stored = record
+        self.events = newest([*self.events, *record.events])
 
 
 def _fallback_key(client: Client, owner: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import msgspec
 
 from gateway.background import BackgroundTasks, is_set_within
-from gateway.migration.history import Entries, History, HistoryRecord
+from gateway.migration.history import History, HistoryRecord, HistoryTally
 from gateway.store.base import Store, StoreError, read_record
 
 OWNER = "eragate:status"
@@ -14,14 +14,14 @@ OWNER = "eragate:status"
 SYNC_SECONDS = 5
 HEARTBEAT_SECONDS = 600
 GAP_SECONDS = 3600
-"""A ledger that nobody kept for this long may have missed clients: an earlier release keeps none."""
+"""A record that nobody kept for this long may have missed clients: an earlier release keeps none."""
 KEPT_SECONDS = 30 * 24 * 3600
 ATTEMPTS = 8
 """Workers that stop together all save at once, and each round has one winner."""
 
 
 class HistoryKeeper:
-    """Adds what this process has seen to each mount's ledger, and reads what the others have added."""
+    """Adds what this process has seen to each mount's record, and reads what the others have added."""
 
     def __init__(self, store: Store, histories: Callable[[], Mapping[str, History]]) -> None:
         self._store = store
@@ -53,26 +53,26 @@ class HistoryKeeper:
     async def _sync(self, mount: str, history: History) -> None:
         try:
             for _ in range(ATTEMPTS):
-                if await self._try(f"mount:{mount}", history):
+                if await self._try_sync(f"mount:{mount}", history):
                     break
             history.store_problem = None
         except StoreError as problem:
             history.store_problem = str(problem)
 
-    async def _try(self, name: str, history: History) -> bool:
+    async def _try_sync(self, name: str, history: History) -> bool:
         """False if another process saved first."""
         stored, now = await self._store.load(OWNER, name), history.clock()
-        ledger = read_record(stored, HistoryRecord) if stored else HistoryRecord(now, 0)
-        if now - ledger.until > GAP_SECONDS:
-            ledger.since = now
+        record = read_record(stored, HistoryRecord) if stored else HistoryRecord(now, 0)
+        if now - record.until > GAP_SECONDS:
+            record.since = now
         if stored:
-            history.note_loaded(ledger)
-        if not history.has_news and now - ledger.until < HEARTBEAT_SECONDS:
+            history.note_loaded(record)
+        if not history.has_news and now - record.until < HEARTBEAT_SECONDS:
             return True
         # `until` must grow with every save: by it, the status picks the newest of its workers' copies.
-        until = max(now, ledger.until + 0.001)
-        ledger = Entries([ledger, history.begin_saving()]).ledger(ledger.since, until)
-        revision, value = stored.revision if stored else 0, msgspec.json.encode(ledger)
+        until = max(now, record.until + 0.001)
+        record = HistoryTally([record, history.begin_saving()]).as_record(record.since, until)
+        revision, value = stored.revision if stored else 0, msgspec.json.encode(record)
         if is_saved := await self._store.save(OWNER, name, revision, value, KEPT_SECONDS):
-            history.note_saved(ledger)
+            history.note_saved(record)
         return is_saved

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from gateway.migration.health import SUBJECTS, TOOL, Ending, Health, Sample
-from gateway.migration.wording import clip, error_in, printable
+from gateway.migration.wording import blank_unprintable, clip, error_in
 from gateway.protocol.envelope import CLIENT_INFO, LIST_KEYS, LISTEN
 from gateway.protocol.errors import METHOD_NOT_FOUND, MISSING_CAPABILITY, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, TooManyValues, field, open_as
@@ -52,7 +52,7 @@ class Meter:
             except RpcError:
                 subject = TOOL
         who = caller.principal or caller.session or caller.credential or client
-        return Measurement(self, printable(clip(subject)), who, time())
+        return Measurement(self, blank_unprintable(clip(subject)), who, time())
 
     def note_tools(self, page: Raw) -> None:
         """Reading every list would cost too much, so a page of a size that was just seen is passed over."""
@@ -61,7 +61,7 @@ class Meter:
             with suppress(msgspec.DecodeError, RecursionError, UnicodeError, TooManyValues):
                 tools = open_as(page, list[_Named])
                 room = 4 * SUBJECTS - len(self.health.listed)
-                self.health.listed.update(printable(clip(TOOL + tool.name)) for tool in tools[:room])
+                self.health.listed.update(blank_unprintable(clip(TOOL + tool.name)) for tool in tools[:room])
 
 
 class Measurement(Struct, eq=False):

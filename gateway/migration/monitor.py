@@ -9,7 +9,7 @@ import msgspec
 
 from gateway.migration.findings import ShadowFindings
 from gateway.migration.guard import reason_to_trip
-from gateway.migration.health import TOOL, UNKNOWN, Sample, Side
+from gateway.migration.health import TOOL, UNKNOWN, HealthSnapshot, Sample
 from gateway.migration.history import RELOADS, History, MigrationEvent
 from gateway.migration.meter import Meter
 from gateway.migration.routing import Router
@@ -30,7 +30,7 @@ CHECK_SECONDS = 1
 """Calls make the guard look at most this often, since each look adds up the whole window."""
 
 
-class Watched(NamedTuple):
+class NamedMeter(NamedTuple):
     """An upstream's name, and its server's meter."""
 
     name: str
@@ -41,7 +41,7 @@ class Monitor:
     """Routes and judges one pair of upstreams under one set of settings. Making one changes nothing."""
 
     def __init__(
-        self, settings: Settings, legacy: Watched | None, modern: Watched | None, history: History
+        self, settings: Settings, legacy: NamedMeter | None, modern: NamedMeter | None, history: History
     ) -> None:
         self.findings = ShadowFindings()
         self._settings = settings
@@ -90,10 +90,10 @@ class Monitor:
         return router.by_rule(client, caller) or router.by_weight_each_time(caller)
 
     def observe(self, *reports: CallReport) -> None:
-        now, entries = self._clock(), self._history.unsaved
+        now, tally = self._clock(), self._history.unsaved
         for group in alike(reports, "client", "outcome", "features", "is_relayed", "upstream"):
             report, calls = group[0], len(group)
-            row = entries.census.seen(report.client, now)
+            row = tally.census.seen(report.client, now)
             row.calls += calls
             row.errors += calls * (report.outcome in ERRORS)
             row.features.update(report.features)
@@ -105,7 +105,7 @@ class Monitor:
             if report.client.era == "modern" and self._legacy and report.upstream == self._legacy.name:
                 row.lifted += calls
             legacy_lane = RELAYED if report.is_relayed else TRANSLATED
-            for series in entries.traffic.values():
+            for series in tally.traffic.values():
                 series.record(now, MODERN if report.client.era == "modern" else legacy_lane, calls)
         self._judge(is_urgent=False)
 
@@ -136,7 +136,7 @@ class Monitor:
             not_stored=history.not_stored(),
             store_problem=history.store_problem,
             failures=history.failures.counts(now),
-            failed_connections=history.failed_connections.side("", window_start).recent.errors,
+            failed_connections=history.failed_connections.snapshot("", window_start).recent.errors,
         )
         plain: dict[str, Any] = msgspec.to_builtins(snapshot)
         return plain
@@ -173,7 +173,7 @@ class Monitor:
                     record(sample, window_seconds)
                     self._is_check_due |= side is self._modern
 
-    def _settle_error(self, sample: Sample, side: Watched) -> bool:
+    def _settle_error(self, sample: Sample, side: NamedMeter) -> bool:
         """Give the sample its final ending and subject. False if it is no evidence."""
         if sample.ending == "abandoned":
             sample.ending = "failed"
@@ -191,16 +191,16 @@ class Monitor:
             return True
         return subject in ("server/discover", "tools/list") or any(it.offers(subject) for it in healths)
 
-    def _hang_seconds(self, subject: str, side: Watched) -> float:
+    def _hang_seconds(self, subject: str, side: NamedMeter) -> float:
         """The usual time is the other server's, or failing that this one's."""
         other = self._legacy if side is self._modern else self._modern
         tracks = (it.meter.health.tracks.get(subject) for it in (other, side) if it)
         usual = next(filter(None, (track.usual_seconds for track in tracks if track)), 0)
         return min(max(FAR_LONGER * usual, LEAST_HANG_SECONDS), self._settings.guard.hang_seconds)
 
-    def _side(self, watched: Watched) -> Side:
+    def _side(self, watched: NamedMeter) -> HealthSnapshot:
         now = self._clock()
-        side = watched.meter.health.side(watched.name, now - self._settings.guard.window_seconds)
+        side = watched.meter.health.snapshot(watched.name, now - self._settings.guard.window_seconds)
         waiting = (it for it in watched.meter.open if not it.is_mirrored)
         side.overdue = sum(now - it.began > self._hang_seconds(it.subject, watched) for it in waiting)
         return side
@@ -239,10 +239,10 @@ class Monitor:
         if not (legacy and modern and guard.enabled) or self._trip:
             return
         since = now - guard.window_seconds
-        candidate = modern.meter.health.side(modern.name, since, self._mark)
+        candidate = modern.meter.health.snapshot(modern.name, since, self._mark)
         # An early burst of errors is judged again by the successes that bring the calls up to enough.
         self._has_errors = candidate.recent.errors > 0 and candidate.recent.calls < guard.calls
-        if concern := reason_to_trip(guard, candidate, legacy.meter.health.side(legacy.name, since)):
+        if concern := reason_to_trip(guard, candidate, legacy.meter.health.snapshot(legacy.name, since)):
             self._history.note("trip", concern.words, concern.subject, self._routing)
             self._follow_events()
 

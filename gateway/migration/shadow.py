@@ -11,7 +11,7 @@ from gateway.background import BackgroundTasks
 from gateway.compare import paths
 from gateway.compare.diff import Difference, differences
 from gateway.compare.noise import is_noise
-from gateway.migration.findings import Mismatch, ShadowFindings, add_to
+from gateway.migration.findings import Mismatch, ShadowFindings, count_mismatch
 from gateway.migration.health import TOOL
 from gateway.migration.meter import MirroredRequest
 from gateway.migration.wording import clip, error_in
@@ -194,7 +194,7 @@ class Shadow:
 
 def _add_once(table: dict[str, Mismatch], found: list[Mismatch]) -> None:
     for _, mismatch in sorted({it.key: it for it in found}.items()):
-        add_to(table, mismatch)
+        count_mismatch(table, mismatch)
 
 
 def _text(params: Fields, name: str) -> str | None:

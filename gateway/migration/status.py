@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from gateway.migration.census import Row
+from gateway.migration.census import CensusRow
 from gateway.migration.failures import FailureCount, RecentFailures
 from gateway.migration.findings import ShadowFindings, commonest_first
-from gateway.migration.health import Outcomes, Side, name_of
-from gateway.migration.history import EVENT_SECONDS, RELOADS, Entries, HistoryRecord, MigrationEvent
+from gateway.migration.health import HealthSnapshot, Outcomes, name_of
+from gateway.migration.history import EVENT_SECONDS, RELOADS, HistoryRecord, HistoryTally, MigrationEvent
 from gateway.migration.traffic import LANES
-from gateway.migration.verdicts import Facts, may_raise_weight, may_retire_adapter
+from gateway.migration.verdicts import MigrationFacts, may_raise_weight, may_retire_adapter
 from gateway.settings.models import Guard
 
 ECHO_SECONDS = 10
@@ -25,8 +25,8 @@ class MonitorSnapshot(Struct):
 
     taken: float
     started: float
-    legacy: Side | None
-    modern: Side | None
+    legacy: HealthSnapshot | None
+    modern: HealthSnapshot | None
     undetected: list[str]
     share: float
     rules: int
@@ -53,12 +53,12 @@ def merge(snapshots: Iterable[dict[str, Any]]) -> dict[str, Any]:
     parts = msgspec.convert(list(snapshots), list[MonitorSnapshot])
     first, now = parts[0], max(part.taken for part in parts)
     stored = max((part.stored for part in parts if part.stored), key=lambda it: it.until, default=None)
-    entries = Entries([*filter(None, [stored]), *(ledger for part in parts for ledger in part.not_stored)])
+    tally = HistoryTally([*filter(None, [stored]), *(record for part in parts for record in part.not_stored)])
     trips = [part.tripped for part in parts if part.tripped]
     findings = ShadowFindings()
     for part in parts:
         findings.absorb(part.findings)
-    facts = Facts(
+    facts = MigrationFacts(
         now=now,
         # Without a store, a restarted worker has forgotten what it saw.
         started=stored.since if stored else max(part.started for part in parts),
@@ -71,8 +71,8 @@ def merge(snapshots: Iterable[dict[str, Any]]) -> dict[str, Any]:
         shadow_tools=first.shadow_tools,
         tripped=trips[0] if trips else None,
         findings=findings,
-        census=entries.census.rows(),
-        events=[event for event in entries.events if now - event.time < EVENT_SECONDS],
+        census=tally.census.rows(),
+        events=[event for event in tally.events if now - event.time < EVENT_SECONDS],
         store_problem=next((part.store_problem for part in parts if part.store_problem), None),
     )
     sides = [("legacy", facts.legacy, 1 - first.share), ("modern", facts.modern, first.share)]
@@ -95,21 +95,21 @@ def merge(snapshots: Iterable[dict[str, Any]]) -> dict[str, Any]:
         "refused_reload": _refused_reload(facts.events, min(part.started for part in parts)),
         "traffic": {
             scale: [dict(zip(("start", *LANES), period, strict=True)) for period in series.periods(now)]
-            for scale, series in entries.traffic.items()
+            for scale, series in tally.traffic.items()
         },
         "census": _census(facts.census),
         "failures": RecentFailures(it for part in parts for it in part.failures).status(now),
     }
 
 
-def _side(each: Iterable[Side | None]) -> Side | None:
+def _side(each: Iterable[HealthSnapshot | None]) -> HealthSnapshot | None:
     known = [side for side in each if side]
     for other in known[1:]:
         known[0].absorb(other)
     return known[0] if known else None
 
 
-def _upstream(era: str, side: Side, share: float) -> dict[str, Any]:
+def _upstream(era: str, side: HealthSnapshot, share: float) -> dict[str, Any]:
     return {
         "name": side.name,
         "era": era,
@@ -124,8 +124,8 @@ def _upstream(era: str, side: Side, share: float) -> dict[str, Any]:
     }
 
 
-def _tools(facts: Facts) -> list[dict[str, Any]]:
-    def recent(side: Side | None, tool: str) -> dict[str, Any]:
+def _tools(facts: MigrationFacts) -> list[dict[str, Any]]:
+    def recent(side: HealthSnapshot | None, tool: str) -> dict[str, Any]:
         it = side.recent.subjects.get(tool, Outcomes()) if side else Outcomes()
         return {"calls": it.calls, "errors": it.errors, "commonest_error": it.commonest_error or None}
 
@@ -141,7 +141,7 @@ def _tools(facts: Facts) -> list[dict[str, Any]]:
     ]
 
 
-def _shadow(percent: float, facts: Facts) -> dict[str, Any]:
+def _shadow(percent: float, facts: MigrationFacts) -> dict[str, Any]:
     findings = facts.findings
     return {
         "percent": percent,
@@ -173,14 +173,14 @@ def _refused_reload(events: list[MigrationEvent], started: float) -> str | None:
     return last.text if last and last.kind == "refused" and last.time >= started else None
 
 
-def _census(rows: list[Row]) -> list[dict[str, Any]]:
+def _census(rows: list[CensusRow]) -> list[dict[str, Any]]:
     """Different programs may share a name, so a row speaks both eras only if each handshake showed it."""
     handshakes, fallbacks = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for row in rows:
         handshakes[row.client.name, row.client.version] += row.handshakes
         fallbacks[row.client.name, row.client.version] += row.fallbacks
 
-    def speaks_modern(row: Row) -> bool:
+    def speaks_modern(row: CensusRow) -> bool:
         if row.client.era == "modern" or row.handshakes:
             return row.fallbacks == row.handshakes
         # The server chose another protocol version, so the handshake is in the row of the one asked for.

@@ -13,7 +13,7 @@ Periods = list[list[int]]
 """Each holds its start in Unix time, then a count for each lane."""
 
 
-class Series:
+class TrafficSeries:
     """The calls of each lane in the last `length` periods of `step` seconds."""
 
     def __init__(self, step: int, length: int) -> None:

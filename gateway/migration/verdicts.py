@@ -2,10 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from gateway.migration.census import Row
+from gateway.migration.census import CensusRow
 from gateway.migration.findings import ShadowFindings, commonest_first
-from gateway.migration.guard import LEAST_ERRORS, Concern, concerns, set_aside
-from gateway.migration.health import TOOL, Side, name_of, tools_in
+from gateway.migration.guard import LEAST_ERRORS, Concern, callers_own_errors, concerns
+from gateway.migration.health import TOOL, HealthSnapshot, name_of, tools_in
 from gateway.migration.history import MigrationEvent
 from gateway.migration.wording import ago, clip, counted, duration, listing
 from gateway.settings.models import Guard
@@ -25,13 +25,13 @@ class Verdict(NamedTuple):
     next: str
 
 
-class Facts(NamedTuple):
+class MigrationFacts(NamedTuple):
     """What the verdicts rest on, added up over all workers."""
 
     now: float
     started: float
-    legacy: Side | None
-    modern: Side | None
+    legacy: HealthSnapshot | None
+    modern: HealthSnapshot | None
     undetected: list[str]
     share: float
     guard: Guard
@@ -39,7 +39,7 @@ class Facts(NamedTuple):
     shadow_tools: list[str]
     tripped: str | None
     findings: ShadowFindings
-    census: list[Row]
+    census: list[CensusRow]
     events: list[MigrationEvent]
     store_problem: str | None
 
@@ -66,7 +66,7 @@ class Facts(NamedTuple):
         return {tool: calls[tool] / everything for tool in sorted(calls, key=lambda tool: -calls[tool])}
 
 
-def may_raise_weight(facts: Facts) -> Verdict:
+def may_raise_weight(facts: MigrationFacts) -> Verdict:
     legacy, modern = facts.legacy, facts.modern
     if facts.undetected:
         reason = f"The era of {' and '.join(facts.undetected)} is still unknown."
@@ -85,7 +85,7 @@ def may_raise_weight(facts: Facts) -> Verdict:
     return _mismatch(facts.findings) or _doubt(facts, modern, found) or _by_evidence(facts, modern)
 
 
-def _failure(facts: Facts, modern: Side, found: list[Concern]) -> Verdict | None:
+def _failure(facts: MigrationFacts, modern: HealthSnapshot, found: list[Concern]) -> Verdict | None:
     if facts.tripped:
         reason = f"The guard has shut off the modern server: {facts.tripped}."
         return Verdict("no", reason, "Fix the server or set its weight to 0. A reload clears the trip.")
@@ -101,7 +101,7 @@ def _failure(facts: Facts, modern: Side, found: list[Concern]) -> Verdict | None
     return None
 
 
-def _open_trip(facts: Facts, modern: Side) -> Verdict | None:
+def _open_trip(facts: MigrationFacts, modern: HealthSnapshot) -> Verdict | None:
     """A reload clears a trip, but only a later success shows that its cause is gone."""
     trip = next((event for event in reversed(facts.events) if event.kind == "trip"), None)
     if trip is None:
@@ -130,7 +130,7 @@ def _mismatch(findings: ShadowFindings) -> Verdict | None:
     return Verdict("no", reason, f"Fix the modern server{harmless}. Then reload, to count afresh.")
 
 
-def _doubt(facts: Facts, modern: Side, found: list[Concern]) -> Verdict | None:
+def _doubt(facts: MigrationFacts, modern: HealthSnapshot, found: list[Concern]) -> Verdict | None:
     if modern.overdue >= LEAST_ERRORS:
         reason = f"{modern.overdue:,} calls are waiting for the modern server, far longer than usual."
         return Verdict("wait", reason, "Check whether it hangs.")
@@ -148,7 +148,7 @@ def _doubt(facts: Facts, modern: Side, found: list[Concern]) -> Verdict | None:
     return None
 
 
-def _by_evidence(facts: Facts, modern: Side) -> Verdict:
+def _by_evidence(facts: MigrationFacts, modern: HealthSnapshot) -> Verdict:
     """Handshakes and lists show nothing. For a server without tools, its resources and prompts count."""
     counting, enough, window = facts.tools, facts.guard.calls, duration(facts.guard.window_seconds)
     noun, counting = ("tool calls", counting) if counting else ("reads", set(_CONTENT_READS))
@@ -174,7 +174,9 @@ def _by_evidence(facts: Facts, modern: Side) -> Verdict:
     return Verdict("yes", _grounds(facts, modern, answered, matched), f"{step}, reload, and look again.")
 
 
-def _grounds(facts: Facts, modern: Side, answered: dict[str, int], matched: dict[str, int]) -> str:
+def _grounds(
+    facts: MigrationFacts, modern: HealthSnapshot, answered: dict[str, int], matched: dict[str, int]
+) -> str:
     """What a yes rests on, and what it does not."""
 
     def names(counts: dict[str, int]) -> str:
@@ -202,12 +204,12 @@ def _grounds(facts: Facts, modern: Side, answered: dict[str, int], matched: dict
         was = "was" if len(untried) == 1 else "were"
         fate = "never succeeded" if any(it in modern.tracks for it in untried) else f"{was} never tried"
         parts.append(f"{part_of(untried)}, {fate}")
-    mistakes = set_aside(modern)
+    mistakes = callers_own_errors(modern)
     aside = f" Set aside as callers' own mistakes: {counted(mistakes, 'error')}." if mistakes else ""
     return f"On the modern server, {'; '.join(parts)}.{aside}"
 
 
-def may_retire_adapter(facts: Facts) -> Verdict:
+def may_retire_adapter(facts: MigrationFacts) -> Verdict:
     legacy = [row for row in facts.census if row.client.era == "legacy"]
     recent = [row for row in legacy if facts.now - row.last_seen < QUIET_SECONDS]
     week = duration(QUIET_SECONDS)

@@ -33,10 +33,10 @@ def error_in(response: Response) -> str:
 
 def _without_values(text: str) -> str:
     line = text.strip()[: 4 * ERROR_CHARACTERS].partition("\n")[0]
-    return clip(printable(_VALUES.sub("…", line)).strip(), ERROR_CHARACTERS)
+    return clip(blank_unprintable(_VALUES.sub("…", line)).strip(), ERROR_CHARACTERS)
 
 
-def printable(text: str) -> str:
+def blank_unprintable(text: str) -> str:
     return text if text.isprintable() else "".join(it if it.isprintable() else " " for it in text)
 
 

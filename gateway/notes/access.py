@@ -68,14 +68,16 @@ class AccessPolicy:
     def owner_of(self, token: str) -> str | None:
         if not self.tokens:
             return LOCAL
-        return next((name for name, known in self.tokens.items() if same(token.strip(), known)), None)
+        return next(
+            (name for name, known in self.tokens.items() if secrets_match(token.strip(), known)), None
+        )
 
     def can_sign_in(self, name: str) -> bool:
         """Whether a person in a browser can prove to be this principal."""
         return name in self.tokens if self.tokens else name == LOCAL
 
 
-def same(given: str, secret: str) -> bool:
+def secrets_match(given: str, secret: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), secret.encode())
 
 

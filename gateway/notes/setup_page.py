@@ -5,7 +5,7 @@ from urllib.parse import parse_qsl
 
 from aiohttp import web
 
-from gateway.notes.access import LOCAL, AccessPolicy, same
+from gateway.notes.access import LOCAL, AccessPolicy, secrets_match
 from gateway.notes.database import Database
 from gateway.notes.state import STATE_SECONDS, sign
 from gateway.pages import render
@@ -57,13 +57,13 @@ class ExportSetupPage:
         await self._db.run(self._db.set_export_secret, principal, secret)
         # A double click sends the form twice, and the browser shows the second answer.
         kept = await self._db.run(self._db.export_secret, principal)
-        if not same(secret, kept or ""):
+        if not secrets_match(secret, kept or ""):
             return _page(409, f"Export was already set up for {principal}. The first secret stays in use.")
         return _page(200, f"Export is set up for {principal}. Close this page and return to your client.")
 
     def _is_for(self, principal: str, request: web.Request) -> bool:
         expires, signature = request.query.get("expires", ""), request.query.get("signature", "")
-        return same(signature, sign(self._db.key, "link", principal, expires))
+        return secrets_match(signature, sign(self._db.key, "link", principal, expires))
 
     def _form(self, status: int, message: str) -> web.Response:
         return _page(status, message, has_form=True, needs_token=bool(self._access.tokens))

@@ -11,7 +11,7 @@ import time
 
 import msgspec
 
-from gateway.notes.access import same
+from gateway.notes.access import secrets_match
 from gateway.notes.call import NotesCall, ToolArguments
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 
@@ -47,7 +47,7 @@ def issue(call: NotesCall, phase: str, arguments: ToolArguments, candidates: lis
 def verify(call: NotesCall, phase: str, arguments: ToolArguments, signed: str) -> RequestState:
     """The state, if it fits this call. Verify inside the transaction that spends the nonce."""
     payload, _, signature = signed.partition(".")
-    if not same(signature, sign(call.db.key, "state", payload)):
+    if not secrets_match(signature, sign(call.db.key, "state", payload)):
         raise _refused("was altered, or comes from another database")
     state = msgspec.json.decode(base64.urlsafe_b64decode(payload), type=RequestState)
     if state.principal != call.principal.name:

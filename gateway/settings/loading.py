@@ -37,7 +37,7 @@ def upstream_flags(url: str | None, command: Sequence[str] | None) -> Table:
 
 
 def load_settings(model: type[S], file: Path | None, flags: Table) -> S:
-    flags = _given(flags)
+    flags = _without_unset(flags)
     written = _resolve_paths(model, _read(file), file.absolute().parent) if file else {}
     secrets = {name for table in (written, flags) for _, name in _secret_names(table)}
     variables = _variables(model, secrets)
@@ -82,8 +82,10 @@ def _read(file: Path) -> Table:
     return parse_toml(content, file)
 
 
-def _given(flags: Table) -> Table:
-    nested = {key: _given(value) if isinstance(value, dict) else value for key, value in flags.items()}
+def _without_unset(flags: Table) -> Table:
+    nested = {
+        key: _without_unset(value) if isinstance(value, dict) else value for key, value in flags.items()
+    }
     return {key: value for key, value in nested.items() if value is not None and value != {}}
 
 
@@ -111,7 +113,7 @@ def _replace_upstreams(flagged: Table, written: Table, variables: Table) -> None
 
 def _resolve_paths(shape: Any, value: Any, folder: Path, key: str = "") -> Any:
     if isinstance(value, dict):
-        return {k: _resolve_paths(_inside(shape, k), v, folder, f"{key}/{k}") for k, v in value.items()}
+        return {k: _resolve_paths(_type_under(shape, k), v, folder, f"{key}/{k}") for k, v in value.items()}
     if isinstance(value, str) and value and (shape is Path or (key == "/store" and "://" not in value)):
         return str(folder / os.path.expanduser(value))
     return value
@@ -160,7 +162,7 @@ def _is_setting(model: type[BaseModel], variable: str) -> bool:
     name = variable.removeprefix(PREFIX).lower()
     first, nested, _ = name.partition("__")
     if first in model.model_fields:
-        shape = _inside(model, first)
+        shape = _type_under(model, first)
         if nested and not _is_model(shape) and get_origin(shape) is not dict:
             raise CannotRun(f"The variable {variable} is not a setting; set {PREFIX}{first.upper()} whole")
         return True
@@ -206,7 +208,7 @@ def _explain(model: type[BaseModel], error: ErrorDetails) -> str:
 def _suggest_key(model: type[BaseModel], key: Key) -> str:
     shape: Any = model
     for part in key[:-1]:
-        shape = _inside(shape, part)
+        shape = _type_under(shape, part)
     name, here = str(key[-1]).lower().replace("-", "_"), list(shape.model_fields)
     if f"{name}_env" in here:
         return f"secrets are named, not written here; did you mean {name}_env?"
@@ -219,7 +221,7 @@ def _suggest_key(model: type[BaseModel], key: Key) -> str:
     return f"did you mean {near[0]}?" if near else f"the keys here are {', '.join(here)}"
 
 
-def _inside(shape: Any, part: str | int) -> Any:
+def _type_under(shape: Any, part: str | int) -> Any:
     """The type of what a key or index holds, or None."""
     if _is_model(shape):
         inner = field.annotation if (field := shape.model_fields.get(part)) else None
@@ -240,9 +242,9 @@ def _keys(shape: Any, key: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:
         for name in shape.model_fields:
             yield (*key, name)
         for name in shape.model_fields:
-            yield from _keys(_inside(shape, name), (*key, name))
+            yield from _keys(_type_under(shape, name), (*key, name))
     elif get_origin(shape) is dict:
-        yield from _keys(_inside(shape, ""), (*key, "NAME"))
+        yield from _keys(_type_under(shape, ""), (*key, "NAME"))
 
 
 def _holds(table: Any, key: Key) -> bool:

@@ -129,12 +129,14 @@ async def launch(desktop):
 @pytest.fixture
 async def signed_in(desktop, issuer):
     """A sign-in that is made in this process, which has imported the SDK already."""
-    from gateway.login.keeper import Keeper
-    from gateway.login.visit import Visit
+    from gateway.login.keeper import SignInKeeper
+    from gateway.login.visit import BrowserVisit
     from gateway.settings.models import UpstreamSettings
 
     links = asyncio.Queue()
-    visit = Visit(Keeper(UpstreamSettings(url=issuer.url)), links.put_nowait, opens_browser=False)
+    visit = BrowserVisit(
+        SignInKeeper(UpstreamSettings(url=issuer.url)), links.put_nowait, opens_browser=False
+    )
     running = asyncio.create_task(visit.run(None, None))
     async with expecting("a sign-in"):
         await desktop.visit(await links.get())

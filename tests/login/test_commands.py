@@ -15,7 +15,7 @@ from mcp.shared.auth import OAuthClientInformationFull
 from mcp.shared.exceptions import MCPError
 
 from gateway.cli.main import eragate as commands
-from gateway.login.keeper import Keeper
+from gateway.login.keeper import SignInKeeper
 from gateway.login.record import SignInFailed
 from gateway.settings.models import CannotRun, OAuthSettings, UpstreamSettings
 from tests.support.processes import ERAGATE, eragate, run
@@ -122,7 +122,7 @@ async def test_a_machines_secret_goes_only_to_the_issuer_where_it_first_worked(
 ):
     monkeypatch.setenv("SECRET", "s")
     oauth = OAuthSettings(client_id="m", client_secret_env="SECRET", client_credentials=True, scopes=("a",))
-    keeper = Keeper(UpstreamSettings(url=machine_issuer.url, oauth=oauth))
+    keeper = SignInKeeper(UpstreamSettings(url=machine_issuer.url, oauth=oauth))
     await asyncio.to_thread(keeper.refresh, None, None)
     form = {"grant_type": "client_credentials", "scope": "a", "resource": machine_issuer.url}
     assert (keeper.read().authorization, machine_issuer.forms) == ("Bearer token-1", [("Basic bTpz", form)])
@@ -136,7 +136,9 @@ async def test_a_machines_secret_goes_only_to_the_issuer_where_it_first_worked(
 async def test_a_page_that_is_neither_https_nor_loopback_is_never_opened(desktop, machine_issuer, tmp_path):
     machine_issuer.metadata["authorization_endpoint"] = (tmp_path / "page.html").as_uri()
     with pytest.raises(SignInFailed, match="http or https URL"):
-        await asyncio.to_thread(Keeper(UpstreamSettings(url=machine_issuer.url)).begin, None, None, False)
+        await asyncio.to_thread(
+            SignInKeeper(UpstreamSettings(url=machine_issuer.url)).begin, None, None, False
+        )
     assert not list(desktop.sign_ins.glob("*.json"))
 
 
@@ -146,11 +148,11 @@ async def test_a_page_that_is_neither_https_nor_loopback_is_never_opened(desktop
 )
 def test_an_unreadable_record_is_named_and_kept_until_logout(desktop, content, complaint):
     url = "http://127.0.0.1:9/mcp"
-    file = Keeper(UpstreamSettings(url=url)).file.path
+    file = SignInKeeper(UpstreamSettings(url=url)).file.path
     file.parent.mkdir(parents=True)
     file.write_text(content)
     with pytest.raises(SignInFailed, match=complaint):
-        Keeper(UpstreamSettings(url=url)).begin(None, None, True)
+        SignInKeeper(UpstreamSettings(url=url)).begin(None, None, True)
     assert file.read_text() == content
     assert CliRunner().invoke(commands, ["logout", url]).exit_code == 0
     assert not file.exists()

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from gateway.app.mounts.members import Member
 from gateway.migration.history import History
-from gateway.migration.monitor import Monitor, Watched
+from gateway.migration.monitor import Monitor, NamedMeter
 from gateway.migration.shadow import Shadow
 from gateway.settings.models import Settings
 
@@ -31,8 +31,8 @@ class Sides:
             self.shadow.stop()
 
 
-def _watched(member: Member | None) -> Watched | None:
-    return Watched(member.name, member.server.meter) if member else None
+def _watched(member: Member | None) -> NamedMeter | None:
+    return NamedMeter(member.name, member.server.meter) if member else None
 
 
 def place(members: Collection[Member]) -> tuple[Member | None, Member | None]:

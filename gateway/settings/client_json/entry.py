@@ -27,7 +27,7 @@ class Skipped(Exception):
     """An entry that is rightly not served. The message says why."""
 
 
-def ignored(keys: Iterable[str], widens: bool = False) -> str:
+def say_ignored(keys: Iterable[str], widens: bool = False) -> str:
     """The end of a warning about keys that the gateway does not honour."""
     names = [repr(key) for key in keys]
     text = f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} ignored"
@@ -40,7 +40,7 @@ class EntryReader:
     def __init__(self, entry: Any, variables: Variables) -> None:
         if not isinstance(entry, dict):
             raise CannotRun("It should be an object with a command or a url")
-        self._left = {key: value for key, value in entry.items() if value is not None}
+        self._unread = {key: value for key, value in entry.items() if value is not None}
         self._variables = variables
         self.warnings: list[str] = []
 
@@ -49,19 +49,19 @@ class EntryReader:
         if self._switch("disabled", False) | (not self._switch("enabled", True)):
             raise Skipped("it is disabled")
         # The gateway probes for the transport, so the type only chooses between a command and a URL.
-        local = self._left.pop("type", None) in ("stdio", "local") and self._left.get("command")
-        url_key = next((key for key in _URL_KEYS if self._left.get(key)), None)
+        local = self._unread.pop("type", None) in ("stdio", "local") and self._unread.get("command")
+        url_key = next((key for key in _URL_KEYS if self._unread.get(key)), None)
         if url_key and not local:
             upstream = self._from_url(url_key)
-        elif self._left.get("command"):
+        elif self._unread.get("command"):
             upstream = self._from_command()
         else:
             raise CannotRun("It has no command and no url")
-        self._warn_of([key for key, value in self._left.items() if _has_effect(key, value)])
+        self._warn_of([key for key, value in self._unread.items() if _has_effect(key, value)])
         return {key: value for key, value in upstream.items() if value}
 
     def _from_url(self, key: str) -> dict[str, Any]:
-        url = self._variables.expand(_text(self._left.pop(key), key))
+        url = self._variables.expand(_text(self._unread.pop(key), key))
         return _remote(url, self._expanded(self._table("headers"), "headers").items())
 
     def _from_command(self) -> dict[str, Any]:
@@ -77,7 +77,7 @@ class EntryReader:
         if not command[0].strip():
             raise CannotRun("The command is empty")
         command[0] = os.path.expanduser(command[0])
-        written = _text(self._left.pop("cwd", ""), "cwd")
+        written = _text(self._unread.pop("cwd", ""), "cwd")
         cwd = self._variables.path(written, "cwd") if written else self._variables.project
         return {"command": command, "env": env, "cwd": cwd and str(cwd)}
 
@@ -94,7 +94,7 @@ class EntryReader:
         return _remote(expand(remote.url), [(name, value) for name, _, value in headers])
 
     def _command(self) -> list[str]:
-        command, arguments = self._left.pop("command"), self._left.pop("args", [])
+        command, arguments = self._unread.pop("command"), self._unread.pop("args", [])
         if not isinstance(arguments, list):
             raise CannotRun('args should be a list, such as ["a", "b"]')
         if not isinstance(command, list):
@@ -105,7 +105,7 @@ class EntryReader:
 
     def _environment(self) -> dict[str, str]:
         env: dict[str, str] = {}
-        if written := _text(self._left.pop("envFile", ""), "envFile"):
+        if written := _text(self._unread.pop("envFile", ""), "envFile"):
             from dotenv import dotenv_values
 
             file = self._variables.path(written, "envFile")
@@ -135,13 +135,13 @@ class EntryReader:
         return expanded
 
     def _table(self, key: str) -> dict[str, Any]:
-        table = self._left.pop(key, None) or {}
+        table = self._unread.pop(key, None) or {}
         if not isinstance(table, dict):
             raise CannotRun(f'{key} should be an object, such as {{"NAME": "value"}}')
         return table
 
     def _switch(self, key: str, default: bool) -> bool:
-        value = self._left.pop(key, default)
+        value = self._unread.pop(key, default)
         if not isinstance(value, bool):
             raise CannotRun(f"{key} should be true or false, without quotes")
         return value
@@ -149,7 +149,7 @@ class EntryReader:
     def _warn_of(self, keys: list[str]) -> None:
         for widens in (True, False):
             if chosen := [key for key in keys if (key in _LIMITS) == widens]:
-                self.warnings.append(ignored(chosen, widens))
+                self.warnings.append(say_ignored(chosen, widens))
 
 
 def _has_effect(key: str, value: Any) -> bool:

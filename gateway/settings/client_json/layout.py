@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gateway.settings.client_json.entry import LOCATION_KEYS, ignored
+from gateway.settings.client_json.entry import LOCATION_KEYS, say_ignored
 from gateway.settings.client_json.variables import Variables
 from gateway.settings.models import CannotRun
 
@@ -17,7 +17,7 @@ _LIMITS = ("sandbox", "excludeTools", "tools", "permission")
 
 
 @dataclass(repr=False)
-class Listing:
+class ServerListing:
     """The entries of one file by name, as they are written."""
 
     variables: Variables
@@ -26,7 +26,7 @@ class Listing:
     warnings: list[str] = field(default_factory=list)
 
 
-def list_servers(document: Any, file: Path) -> Listing:
+def list_servers(document: Any, file: Path) -> ServerListing:
     document = _table(document)
     mcp = _table(document.get("mcp"))
     tables = _server_tables(document, file)
@@ -39,9 +39,9 @@ def list_servers(document: Any, file: Path) -> Listing:
         warnings += [f"{name!r} is listed twice; the last one counts." for name in table if name in entries]
         entries |= {name: entry for name, entry in table.items() if not _is_comment(name, entry)}
     if limits := [key for key in _LIMITS if document.get(key) and key not in entries]:
-        warnings.append(f"The file's {ignored(limits, widens=True)}")
+        warnings.append(f"The file's {say_ignored(limits, widens=True)}")
     if isinstance(mcp.get("serverCommand"), str):
-        warnings.append(f"The file's {ignored(['mcp.serverCommand'])}")
+        warnings.append(f"The file's {say_ignored(['mcp.serverCommand'])}")
 
     from_gemini = file.parent.name == ".gemini" or any("httpUrl" in _table(e) for e in entries.values())
     variables = Variables(
@@ -50,7 +50,7 @@ def list_servers(document: Any, file: Path) -> Listing:
         bare_names=from_gemini or any(isinstance(mcp.get(key), list) for key in ("allowed", "excluded")),
         bare_braces=bool(mcp) and "mcpServers" not in document,
     )
-    listing = Listing(variables, entries, warnings=warnings)
+    listing = ServerListing(variables, entries, warnings=warnings)
     _add_claude_code_project(listing, _table(document.get("projects")))
     _apply_gemini_lists(listing, document, mcp)
     return listing
@@ -83,7 +83,7 @@ def _project_folder(file: Path) -> Path | None:
     return folder.parent if folder.name in _CLIENT_FOLDERS else folder
 
 
-def _add_claude_code_project(listing: Listing, projects: Table) -> None:
+def _add_claude_code_project(listing: ServerListing, projects: Table) -> None:
     """~/.claude.json has servers for each project folder. Those of the current folder count."""
     for folder, project in projects.items():
         servers = _table(_table(project).get("mcpServers"))
@@ -96,7 +96,7 @@ def _add_claude_code_project(listing: Listing, projects: Table) -> None:
             listing.warnings.append(f"Start eragate in {folder!r} to serve that project's {names}.")
 
 
-def _apply_gemini_lists(listing: Listing, document: Table, mcp: Table) -> None:
+def _apply_gemini_lists(listing: ServerListing, document: Table, mcp: Table) -> None:
     # The second key of each pair is the older spelling. An empty list of allowed servers allows all.
     allowed = _names(mcp.get("allowed", document.get("allowMCPServers")))
     excluded = _names(mcp.get("excluded", document.get("excludeMCPServers")))

@@ -1,10 +1,10 @@
 import random
 
-from gateway.compare.stats import fails_more_often, shift, timing
+from gateway.compare.stats import fails_more_often, shift, summarise_latency
 
 
 def test_percentiles_are_of_the_samples():
-    summary = timing(range(100, 0, -1))
+    summary = summarise_latency(range(100, 0, -1))
     assert (summary.p50_ms, summary.p95_ms) == (50.5, 95)
 
 

@@ -6,7 +6,7 @@ import json
 from gateway.migration.health import TOOL, Sample
 from gateway.migration.history import History
 from gateway.migration.meter import Meter
-from gateway.migration.monitor import Monitor, Watched
+from gateway.migration.monitor import Monitor, NamedMeter
 from gateway.migration.status import merge
 from gateway.settings.models import Settings
 from gateway.telemetry.report import CallReport, Client
@@ -49,7 +49,7 @@ class Worker:
         self.front(settings(percent, **rest), "old", "new")
 
     def front(self, settings, *names):
-        sides = [name and Watched(name, self.meters[name]) for name in names]
+        sides = [name and NamedMeter(name, self.meters[name]) for name in names]
         previous, self.monitor = self.monitor, Monitor(settings, *sides, self.history)
         if previous:
             self.monitor.take_over(previous)

@@ -72,13 +72,13 @@ async def test_a_trip_reaches_every_replica_that_routes_alike(it):
     assert not (await it.replica(percent=0)).tripped
 
 
-async def test_time_in_which_nobody_kept_the_ledger_is_no_quiet_time(it):
+async def test_time_in_which_nobody_kept_the_record_is_no_quiet_time(it):
     first = await it.replica()
     assert (await it.replica(now=first.now + GAP_SECONDS - 1)).status()["started"] == first.now
     assert (await it.replica(now=first.now + 8 * DAY)).status()["started"] == first.now + 8 * DAY
 
 
-async def test_a_ledger_in_a_later_format_is_left_as_it_is(it):
+async def test_a_record_in_a_later_format_is_left_as_it_is(it):
     replica, later = await it.replica(), b'{"format": 2}'
     assert await replica.store.save(OWNER, "mount:", 1, later, 60)
     replica.calls(1)

@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from msgspec.structs import replace
 
-from gateway.migration.findings import Mismatch, add_to
+from gateway.migration.findings import Mismatch, count_mismatch
 from gateway.migration.page import SHOWN_ROWS, status_routes
 from gateway.settings.models import Settings
 from gateway.telemetry.report import Client
@@ -72,7 +72,7 @@ def simulated_week():
                 )
     worker.matches(1412, "search")
     worker.matches(481, "fetch")
-    add_to(
+    count_mismatch(
         worker.findings.noise, Mismatch("tools/call", "search", "$.structuredContent.took_ms", "value", 900)
     )
     return worker
@@ -116,7 +116,7 @@ async def test_what_clients_and_servers_chose_stays_text_even_on_a_phone(browser
     client = replace(OLD_CLIENT, name=markup, version=markup, protocol=markup)
     worker.calls(50, ending="failed", client=client, tool=markup, error=markup)
     worker.history.note("refused", markup)
-    add_to(worker.findings.mismatches, Mismatch("prompts/get", markup, markup, "value", 1, markup))
+    count_mismatch(worker.findings.mismatches, Mismatch("prompts/get", markup, markup, "value", 1, markup))
     async with showing(browser, {"": worker}, viewport=PHONE) as tab:
         shown = {"refused": 1, "raise": 2, "events": 3, "shadow": 3, "tools": 2, "census": 3}
         assert {id: (await tab.inner_text(f"#{id}")).count(markup) for id in shown} == shown

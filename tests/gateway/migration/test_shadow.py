@@ -4,7 +4,7 @@ from uuid import uuid4
 
 import pytest
 
-from gateway.migration.findings import PLACES, Mismatch, ShadowFindings, add_to
+from gateway.migration.findings import PLACES, Mismatch, ShadowFindings, count_mismatch
 from gateway.migration.shadow import COMPARED_BYTES, Shadow
 from gateway.protocol.envelope import envelope
 from gateway.protocol.errors import error
@@ -151,6 +151,6 @@ async def test_a_stuck_candidate_or_a_huge_result_is_skipped_rather_than_queued(
 def test_the_places_that_are_remembered_are_bounded():
     findings = ShadowFindings()
     for number in range(5 * PLACES):
-        add_to(findings.mismatches, Mismatch("tools/call", "search", f"$.key{number}", "added", 1))
+        count_mismatch(findings.mismatches, Mismatch("tools/call", "search", f"$.key{number}", "added", 1))
     assert len(findings.mismatches) == PLACES + 1
     assert sum(each.count for each in findings.mismatches.values()) == 5 * PLACES

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from gateway.migration import census
-from gateway.migration.findings import Mismatch, add_to
+from gateway.migration.findings import Mismatch, count_mismatch
 from gateway.migration.history import EVENTS_OF_A_KIND
 from gateway.migration.wording import NAME_CHARACTERS
 from gateway.upstream.seam import Caller
@@ -19,7 +19,7 @@ def test_the_status_adds_up_every_worker():
     one.calls(3, "new")
     for worker in (one, other):
         worker.findings.mismatched += 1
-        add_to(worker.findings.mismatches, Mismatch("tools/list", "", "$.tools.search", "missing", 1))
+        count_mismatch(worker.findings.mismatches, Mismatch("tools/list", "", "$.tools.search", "missing", 1))
     status = one.status(other)
     old, new = status["upstreams"]
     assert (old["percent"], old["calls"], old["error_percent"], new["calls"]) == (75, 100, 10, 53)
