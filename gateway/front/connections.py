@@ -7,9 +7,9 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, cast
 
-from aiohttp import StreamReader, web
-from aiohttp.streams import EMPTY_PAYLOAD
+from aiohttp import web
 
+from gateway.aiohttp_internals import HeadWatcher
 from gateway.settings.models import Limits
 from gateway.shares.budget import UNCOUNTED, Account
 from gateway.shares.ledger import Ledger, ceiling
@@ -79,16 +79,15 @@ class OpenConnections:
             log.warning(message, limit)
 
 
-class HttpConnection(web.RequestHandler):
+class HttpConnection(HeadWatcher):
     """aiohttp's connection, which by itself would wait for a header as long as for a next request."""
 
-    __slots__ = ("_body", "_deadline", "_head_bytes", "account", "peers")
+    __slots__ = ("_deadline", "_head_bytes", "account", "peers")
 
     def __init__(self, peers: OpenConnections, server: web.Server, **options: Any) -> None:
         super().__init__(server, **options)
         self.peers = peers
         self.account = UNCOUNTED
-        self._body: StreamReader = EMPTY_PAYLOAD
         self._head_bytes = 0
         self._deadline: asyncio.TimerHandle | None = None
 
@@ -103,20 +102,17 @@ class HttpConnection(web.RequestHandler):
         self.peers.remove(self)
         self._stop_expecting()
 
-    def data_received(self, data: bytes) -> None:
-        requests, is_body = self._request_count, not self._body.is_eof()
-        web.RequestHandler.data_received(self, data)
-        if self._request_count != requests:
-            self._body = self._messages[-1][1]
-            if self._deadline:
-                self._stop_expecting()
-            # Requests that wait behind another are all held at once.
-            self._head_bytes = self._head_bytes + len(data) if len(self._messages) > 1 else 0
-        elif not is_body and data.strip():  # A line end may follow a body (RFC 9112, 2.2).
-            self._head_bytes += len(data)
-            self._expect_head()
-        if self._head_bytes > HEAD_BYTES:
-            self.abort()
+    def head_grew(self, size: int) -> None:
+        self._expect_head()
+        self._count_head(size)
+
+    def head_ended(self, size: int, is_queued: bool) -> None:
+        if self._deadline:
+            self._stop_expecting()
+        if is_queued:  # Requests that wait behind another are all held at once.
+            self._count_head(size)
+        else:
+            self._head_bytes = 0
 
     def claim(self, account: Account) -> bool:
         """False if that caller may have no more connections."""
@@ -126,9 +122,15 @@ class HttpConnection(web.RequestHandler):
         if self.transport:
             self.transport.abort()
 
+    def _count_head(self, size: int) -> None:
+        self._head_bytes += size
+        if self._head_bytes > HEAD_BYTES:
+            self.abort()
+
     def _expect_head(self) -> None:
         if self._deadline is None:
-            self._deadline = self._loop.call_later(self.peers.limits().client_seconds, self.abort)
+            seconds = self.peers.limits().client_seconds
+            self._deadline = asyncio.get_running_loop().call_later(seconds, self.abort)
 
     def _stop_expecting(self) -> None:
         if self._deadline:

@@ -7,7 +7,9 @@ from contextlib import nullcontext
 from functools import lru_cache
 
 from aiohttp import web
+from aiohttp.abc import AbstractStreamWriter
 
+from gateway.aiohttp_internals import HeadFirstResponse, HeadWithBodyResponse, is_writing_paused
 from gateway.front.connections import account_of
 from gateway.front.failures import is_reported
 from gateway.protocol.errors import INVALID_REQUEST, error
@@ -65,17 +67,21 @@ def bearer_refusal(problem: str | None, message: str, scopes: Sequence[str] = ()
     return Refusal(status, message, {"WWW-Authenticate": f'Bearer realm="eragate"{parameters}'})
 
 
-class _TimedResponse(web.Response):
+class _TimedResponse(HeadFirstResponse):
     """A response with a deadline: aiohttp would hold the body for as long as its reader stalled."""
 
     seconds: float
     hold: Hold | None
-    _send_headers_immediately = True  # Joining them to a large body would copy it.
+    _transport: asyncio.Transport | None = None
+
+    async def prepare(self, request: web.BaseRequest) -> AbstractStreamWriter | None:
+        self._transport = request.transport
+        return await super().prepare(request)
 
     async def write_eof(self, data: bytes = b"") -> None:
-        if self._req and isinstance(self.body, bytes):
+        if isinstance(self.body, bytes):
             with self.hold or nullcontext():
-                await _write_in_time(self._req.transport, self, self.body, self.seconds, last=True)
+                await _write_in_time(self._transport, self, self.body, self.seconds, last=True)
 
 
 async def _write_in_time(
@@ -143,19 +149,13 @@ def cut_off(transport: asyncio.Transport | None, why: str = _STALLED) -> None:
         transport.abort()
 
 
-class _StreamResponse(web.StreamResponse):
-    """A stream whose headers go out with its first event, in one write."""
-
-    _send_headers_immediately = False
-
-
 class EventStream:
     """An SSE response that any task may write to. A reader that is gone or stalled is cut off."""
 
     __slots__ = ("_backlog", "_request", "_seconds", "alive", "response")
 
     def __init__(self, request: web.Request, seconds: float) -> None:
-        self.response = _StreamResponse(headers=_STREAM_HEADERS)
+        self.response = HeadWithBodyResponse(headers=_STREAM_HEADERS)
         if request.method == "GET":
             # Shutdown ends these streams last. A proxy would reuse the connection just as it closes.
             self.response.force_close()
@@ -197,7 +197,7 @@ class EventStream:
 
     def _has_room(self, transport: asyncio.Transport, size: int) -> bool:
         pending = transport.get_write_buffer_size()
-        return pending + size < _BUFFERED_BYTES and not self._request.protocol.writing_paused
+        return pending + size < _BUFFERED_BYTES and not is_writing_paused(self._request)
 
     async def _write_after(self, previous: asyncio.Task[None] | None, frames: bytes, last: bool) -> None:
         try:

@@ -7,13 +7,13 @@ import logging
 import selectors
 import ssl
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
-from aiohttp.typedefs import Handler
 
+from gateway.aiohttp_internals import Shortcut, put_before_router
 from gateway.front.connections import HttpConnection, OpenConnections
 from gateway.settings.models import Address, CannotRun, Limits
 
@@ -25,9 +25,6 @@ CLOSE_SECONDS = 0.2
 LAST_ACCEPT_MILLISECONDS = 200
 DESCRIPTORS = 1 << 20
 MACOS_DESCRIPTORS = 10240
-
-Shortcut = Callable[[Handler, web.Request], Awaitable[web.StreamResponse]]
-"""Sees each request before aiohttp's router, which is its first argument."""
 
 
 def _redact(record: logging.LogRecord) -> bool:
@@ -95,7 +92,7 @@ async def listen(
     await runner.setup()
     assert runner.server
     if shortcut:
-        runner.server.request_handler = partial(shortcut, runner.server.request_handler)
+        put_before_router(runner.server, shortcut)
     loop = asyncio.get_running_loop()
     connect = partial(
         HttpConnection,

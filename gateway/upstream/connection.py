@@ -15,9 +15,9 @@ import aiohttp
 from aiohttp.http import HttpProcessingError
 from yarl import URL
 
+from gateway.aiohttp_internals import RepeatedPost
 from gateway.settings.models import CannotRun, Limits, UpstreamSettings
 from gateway.upstream.identity import AUTHORIZATION, Identity, RenewableToken, Renewal
-from gateway.upstream.posting import HEADER_BYTES, READ_BYTES, SMALL_BYTES, post_small
 from gateway.upstream.proxies import proxy_for
 from gateway.upstream.refusals import read_rejection
 from gateway.upstream.seam import NotSent, OutcomeUnknown, UpstreamFault
@@ -34,6 +34,11 @@ TCP_PROBES = 3
 DRAIN_SECONDS = 1
 LONGEST_RETRY_AFTER_SECONDS = 3600
 REDIRECTS = 3
+ONE_WRITE_BYTES = 1 << 15
+"""A body up to this size is handed to the transport whole, with no wait for it to drain."""
+HEADER_BYTES = 32768
+READ_BYTES = 1 << 16
+"""A reply that waits for room in the budget holds a few times this."""
 
 if sys.platform == "darwin":
     _TCP_KEEPIDLE = socket.TCP_KEEPALIVE
@@ -63,6 +68,7 @@ class Connection:
         self._proxy = proxy_for(self._url)
         self._limits = limits
         self._is_closed = False
+        self._post: RepeatedPost | None = None
         self._draining: dict[aiohttp.ClientResponse, asyncio.TimerHandle] = {}
         try:
             self._tls = settings.ca_file and ssl.create_default_context(cafile=settings.ca_file)
@@ -124,8 +130,10 @@ class Connection:
         if self.sign_in and self.sign_in.authorization:
             headers = {**headers, AUTHORIZATION: self.sign_in.authorization}
         try:
-            if method == "POST" and body and len(body) <= SMALL_BYTES and self._proxy is None:
-                response = await post_small(self._session, self._moved_to, headers, body)
+            if method == "POST" and body and len(body) <= ONE_WRITE_BYTES and self._proxy is None:
+                if self._post is None or self._post.original_url is not self._moved_to:
+                    self._post = RepeatedPost(self._session, self._moved_to, READ_BYTES, HEADER_BYTES)
+                response = await self._post.post(headers, body)
             else:
                 response = await self._session.request(
                     method, self._moved_to, headers=headers, data=body, allow_redirects=False

@@ -10,6 +10,7 @@ import trustme
 import uvloop
 from aiohttp import web
 
+from gateway.aiohttp_internals import HeadFirstResponse, HeadWithBodyResponse
 from gateway.front import http
 from gateway.front.listener import listen
 from gateway.settings.models import Address
@@ -70,7 +71,7 @@ async def test_a_message_is_whole_whether_or_not_aiohttp_heeds_the_hint_on_heade
     secure, kind, is_heeded, monkeypatch
 ):
     if not is_heeded:
-        for response_type in (http._TimedResponse, http._StreamResponse):
+        for response_type in (HeadFirstResponse, HeadWithBodyResponse):
             monkeypatch.delattr(response_type, "_send_headers_immediately")
     for body in (b"", b"small", bytes(range(251)) * 5000):
         async with unread(answering(kind, body, 30), secure) as response:
