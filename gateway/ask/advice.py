@@ -20,7 +20,7 @@ def advised(settings: AskSettings, error: Error) -> Error:
 
 
 def advised_of_always(refusal: Response) -> Response:
-    """For a refusal that came after a call's first round."""
+    """The refusal with the advice to set `ask.always`, for one that came after a call's first round."""
     error = refusal.error
     assert error
     message = error.message.rstrip(".") + _ALWAYS_ADVICE

@@ -26,7 +26,7 @@ class _Refusal(Struct, rename="camel"):
 
 
 def modes_of(meta: Fields) -> Modes:
-    """Unreadable capabilities count as complete, which leaves their refusal to the server."""
+    """The client's elicitation modes. If unreadable they count as both, for the server to judge."""
     declared = bytes(meta.get(CLIENT_CAPABILITIES, b""))
     return _remembered_modes(declared) if len(declared) <= _REMEMBERED_BYTES else _read_modes(declared)
 
@@ -39,7 +39,7 @@ def declaring_both(request: Request) -> Request:
 
 
 def wants_elicitation(failure: Error | None) -> bool:
-    """Whether this is a -32021 that names elicitation."""
+    """Whether the error says that the client lacks the elicitation capability (-32021)."""
     if failure and failure.code == MISSING_CAPABILITY and isinstance(failure.data, Raw):
         with suppress(msgspec.DecodeError, TooManyValues):
             refusal = open_as(failure.data, _Refusal)

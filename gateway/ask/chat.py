@@ -60,7 +60,7 @@ class ModelAnswer(Struct):
         return parked.stage == "person" and self.id.strip() == _question_id(parked)
 
     def checked_content(self, question: PersonQuestion) -> dict[str, Any] | None:
-        """Raises `ValueError`, with what the model should correct."""
+        """The content to send to the server. Raises `ValueError`, with what the model should correct."""
         if self.action != "accept" or question.url is not None:
             return None
         # Some models write a nested object as a string of JSON.
@@ -78,7 +78,7 @@ class ModelAnswer(Struct):
 
 
 def read_model_answer(params: Fields) -> ModelAnswer:
-    """Raises `ValueError`."""
+    """The arguments of a call of the answer tool. Raises `ValueError` if they do not fit its schema."""
     return msgspec.convert(load(params.get("arguments", b"{}")), ModelAnswer)
 
 
@@ -106,7 +106,7 @@ def recorded(parked: ParkedCall) -> Response:
 
 
 def with_answer_tool(response: Response) -> Response:
-    """The tool joins the last page. The list now depends on the client, so it is no longer public."""
+    """Add the answer tool to the last page of `tools/list`, and make it private: it depends on the client."""
     result = response.result or {}
     try:
         # Some servers write an empty cursor on their only page.

@@ -14,7 +14,7 @@ _NUMBER = re.compile(r"[+-]?([0-9]{1,100}\.?[0-9]{0,100}|\.[0-9]{1,100})([eE][+-
 
 
 class Control(Struct):
-    """A field as the page shows it. Inputs and options go by position, since a server's names may be any."""
+    """A field as the page shows it. Inputs and options are numbered, since a name may be any text."""
 
     name: str
     field: FormField
@@ -24,7 +24,7 @@ class Control(Struct):
 
     @property
     def value(self) -> Any:
-        """None for no answer. Text that is not of the field's kind stays text, for the field to refuse."""
+        """The entered value, or None. Text that is not of the field's kind stays text, for it to refuse."""
         field, text = self.field, self.entered[0] if self.entered else ""
         chosen = [value for index, (value, _) in enumerate(field.options) if str(index) in self.entered]
         if field.kind == "boolean":

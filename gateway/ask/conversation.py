@@ -42,7 +42,7 @@ class Conversation:
         return await self.carry_on(await self._park(call, round))
 
     async def take_from_client(self, parked: ParkedCall | None, ticket: str) -> Response:
-        """The request answers the client's own part of a round."""
+        """Go on with a request that brings the client's own answers to a round, such as its roots."""
         responses = field(self._request.params, "inputResponses", Fields) or {}
         take = partial(record.take_from_client, ticket=ticket, responses=responses)
         if not (parked and (parked := await self._parking.change(parked.id, take))):
@@ -52,7 +52,7 @@ class Conversation:
         return await self.carry_on(parked)
 
     async def take_from_model(self, ticket: str | None) -> Response:
-        """The request is a call of the answer tool."""
+        """Go on with a call of the answer tool, in which the model passes on the person's answer."""
         try:
             answer = chat.read_model_answer(self._request.params)
         except ValueError as problem:
@@ -60,7 +60,7 @@ class Conversation:
         parked = await self._parking.get(answer.call_id)
         if not parked or parked.mode != "chat" or parked.scope != record.scope_of(self._request.caller):
             return self._stopped("No question has that id. It may have expired: make the first call again.")
-        self._request = replace(self._request, param_headers=None)  # They were the answer tool's.
+        self._request = replace(self._request, param_headers=None)  # They mirror the answer tool's arguments.
         if ticket is not None:
             return await self.take_from_client(parked, ticket)
         answered = None

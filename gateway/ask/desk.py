@@ -21,7 +21,7 @@ class KnownAskers:
 
     def __init__(self) -> None:
         self._hashes: dict[int, None] = {}
-        """Oldest first. A name may be long, so only its hash is kept."""
+        """The askers' hashes, oldest first. A name may be long, so it is not kept."""
 
     def __contains__(self, asker: object) -> bool:
         return hash(asker) in self._hashes
@@ -55,11 +55,11 @@ class QuestionDesk:
         return self._base_url().rstrip("/") + PATH + parked.id
 
     def askers_of(self, server: Upstream) -> KnownAskers:
-        """They are forgotten with the server, so a reload keeps them only if it keeps that."""
+        """The server's known askers. They last as long as the server object, which a reload may replace."""
         return self._askers.setdefault(server, KnownAskers())
 
     def end_soon(self, parked: ParkedCall, stage: Stage, only_from: Stage) -> None:
-        """In the background: a slow store must not cost a client its result, nor delay a cancellation."""
+        """End a parked call in the background, so that a slow store delays no result and no cancellation."""
         self._tasks.spawn(self.parking.end(parked, stage, only_from))
 
     def withdraw(self, caller: Caller) -> None:
@@ -72,7 +72,7 @@ class QuestionDesk:
         self.is_holding = False
 
     async def close(self) -> None:
-        """Call it before the store closes."""
+        """Finish the background writes. The store must still be open."""
         self.stop_holding()
         await self.tabs.close()
         await self._tasks.close(self.limits().store_seconds)

@@ -22,7 +22,7 @@ POLL_SECONDS = 0.5
 _CALLS = "ask"
 _ID = re.compile("[0-9a-f]{32}")
 _AT_ONCE = 0.001
-"""The store deletes single records only by expiry."""
+"""The lifetime in seconds that deletes a record: the store removes single records only by expiry."""
 
 Transition = Callable[[ParkedCall], ParkedCall | None]
 
@@ -47,7 +47,7 @@ class Parking:
         return (await self._follow_pointer(scope, call))[1]
 
     async def park(self, parked: ParkedCall, caller: str = "") -> ParkedCall:
-        """One call has one open question: if an identical call has parked meanwhile, that one is returned."""
+        """Store the call. If an identical call has parked meanwhile, return that one, to ask only once."""
         earlier = await self._store.load(_CALLS, parked.id)
         await self._save(parked, earlier.revision if earlier else 0, caller)
         scope, call, limit = parked.scope, parked.call, self._limits().session_calls
@@ -68,7 +68,7 @@ class Parking:
         return parked
 
     async def change(self, id: str, transition: Transition) -> ParkedCall | None:
-        """The changed call; None if it is gone or the transition does not apply."""
+        """Apply and save a transition. None if the call is gone or the transition does not apply."""
         while stored := await self._store.load(_CALLS, id):
             changed = transition(read_record(stored, ParkedCall))
             if changed is None or await self._save(changed, stored.revision):
@@ -85,7 +85,7 @@ class Parking:
                 await self.end(parked, "withdrawn")
 
     async def wait(self, id: str, seconds: float) -> None:
-        """Until this process changes the call, or it is time to see whether another has."""
+        """Wait until this process changes the call, or it is time to see whether another has."""
         changed = asyncio.Event()
         waiters = self._waiters.setdefault(id, set())
         waiters.add(changed)
@@ -115,7 +115,7 @@ class Parking:
         return pointer.revision, parked if parked and parked.is_open else None
 
     async def _take_back(self, parked: ParkedCall) -> None:
-        """Before its first answer no page shows the call, so nothing of it need be kept."""
+        """Undo `park`. A call without any answer yet is deleted, since no page shows it."""
         expires = parked.expires if parked.last_action else 0
         await self.change(parked.id, lambda current: end(replace(current, expires=expires), "withdrawn"))
         await self._drop_pointer(parked)

@@ -35,7 +35,7 @@ class ParkedCall(Struct, frozen=True, omit_defaults=True):
     """A call whose round waits for answers. It is stored, so it holds no token."""
 
     id: str
-    """Whoever knows it can answer, so it is never logged."""
+    """Whoever knows the id can answer the question, so it is never logged."""
     scope: str
     call: str
     mode: AskMode
@@ -77,7 +77,7 @@ def scope_of(caller: Caller) -> str:
 
 
 def digest_of(request: Request, name: str, mode: AskMode) -> str:
-    """The same for the same call, however a model orders its arguments the second time."""
+    """A digest by which a repeated call is recognised, however a model orders its arguments."""
     arguments = load(request.params.get("arguments", b"null")) or {}
     return _digest(_encode_sorted([mode, request.method, name, arguments]))
 
@@ -129,7 +129,7 @@ def collect(parked: ParkedCall, seconds: float) -> ParkedCall | None:
 
 
 def end(parked: ParkedCall, stage: Stage, only_from: Stage | None = None) -> ParkedCall | None:
-    """What is left lets the page say how the call ended. Arguments and answers are gone."""
+    """End the call, and drop its arguments and answers. The rest lets the page say how it ended."""
     if only_from not in (None, parked.stage):
         return None
     return replace(parked, stage=stage, params={}, for_client={}, for_person={}, answers={})

@@ -22,7 +22,7 @@ def repeat(parked: ParkedCall) -> str:
 
 
 def stopped(method: str, text: str) -> Response:
-    """A result needs `isError`: a client may refuse any other that lacks the tool's declared output."""
+    """Say why a call stopped. Without `isError`, a client may check a result against `outputSchema`."""
     if method != "tools/call":
         return Response(error=error(NOT_FINISHED, text))
     return Response(fields(resultType="complete", content=[{"type": "text", "text": text}], isError=True))
@@ -61,7 +61,7 @@ def for_client(parked: ParkedCall) -> Response:
 
 
 def why_closed(parked: ParkedCall, has_expired: bool = False) -> str:
-    """For a call that was waiting, and will not be the one to collect."""
+    """Why a waiting call gets no answer: its question has ended, or an identical call collected it."""
     if has_expired or parked.stage == "withdrawn":
         how = "expired" if has_expired else "was withdrawn"
         return f"The {subject(parked)} has not finished: its question {how}. To ask anew, {repeat(parked)}."
@@ -82,5 +82,5 @@ def with_state(response: Response, state: str) -> Response:
 
 
 def _which(parked: ParkedCall) -> str:
-    """Otherwise a later question would read as if the earlier answer had been lost."""
+    """Later questions are numbered, or they would read as if the earlier answer had been lost."""
     return "a question" if parked.number == 1 else f"a further question (number {parked.number})"

@@ -40,7 +40,7 @@ class _Elicitation(Struct, rename="camel"):
 
 
 def read_round(response: Response, modes: Modes) -> InputRound | None:
-    """None for any other response. A malformed or oversized round is left for the client to judge."""
+    """The round in an `input_required` result, else None. A malformed or huge one is left to the client."""
     result = response.result
     if result is None or result.get("resultType", _COMPLETE) == _COMPLETE:
         return None

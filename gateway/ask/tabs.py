@@ -38,7 +38,7 @@ class Tabs:
         return id in self._seen and self._seen[id] >= monotonic() - WATCHED_SECONDS
 
     async def open(self, parked: ParkedCall, url: str) -> None:
-        """Does nothing while `MOST_TABS` others wait for an answer."""
+        """Open a tab for the question, unless `MOST_TABS` other tabs still wait for an answer."""
         async with self._opening:
             for id in list(self._opened):
                 other = await self._parking.get(id)

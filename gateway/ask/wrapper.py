@@ -152,7 +152,7 @@ class AskingUpstream:
         return await self._desk.parking.find(scope_of(request.caller), digest_of(request, name, self._mode))
 
     async def _find_if_possible(self, request: Request, name: str) -> ParkedCall | None:
-        """The client may be able to answer by itself, and then must not depend on the store."""
+        """`_find`, but None if the store fails: a client that can answer by itself does not need it."""
         with suppress(StoreError, RpcError):
             return await self._find(request, name)
         return None

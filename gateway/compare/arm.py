@@ -34,9 +34,9 @@ class ArmTarget(Struct):
     version: str | None = None
     headers: Mapping[str, str] = {}
     command_wire: Callable[[], Wire] | None = None
-    """For a server on stdio, in place of the URL."""
+    """Makes the wire to a server on stdio, which is then used in place of the URL."""
     is_legacy: bool = False
-    """Found beforehand, since `server/discover` may be the end of an old server on stdio."""
+    """The server is known to be legacy, so it gets no `server/discover`, which can crash one on stdio."""
 
     def new_wire(self) -> Wire:
         """A connection of its own: an arm keeps one for its steps, and takes one for each cold start."""

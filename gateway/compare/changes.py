@@ -33,7 +33,7 @@ def is_word(token: str) -> bool:
 
 
 def changes(old: Sequence[str], new: Sequence[str]) -> list[TextChange] | None:
-    """The changes in order, or None if the texts are too long to align."""
+    """The changes from `old` to `new` in order, or None if the texts are too long to align."""
     if len(old) == len(new):
         places = [i for i, (a, b) in enumerate(zip(old, new, strict=True)) if a != b]
         if all(is_word(old[i]) and is_word(new[i]) for i in places):

@@ -164,7 +164,7 @@ def _comparable(path: Path, a: Any, b: Any) -> tuple[Any, Any]:
 
 
 def _untitled(schema: Any, key: str) -> Any:
-    """Pydantic titles a schema with its class name and a property with its key. SDK 2.x omits both."""
+    """The schema without a title that pydantic made from a class name or a key. SDK 2.x omits those."""
     match schema:
         case {"title": str(title), **rest} if (
             key in _SCHEMAS or title == key.title().replace("_", " ").strip()

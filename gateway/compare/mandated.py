@@ -22,7 +22,7 @@ _BLOCK_SINCE = {"audio": _V2, "resource_link": _V3}
 def remove_mandated_differences(
     method: str, documents: tuple[Object, Object], versions: tuple[str, str]
 ) -> None:
-    """Change both documents in place. Versions are dates, so they sort as text."""
+    """Cut both documents down, in place, to what the older version can say. Versions sort as text."""
     for document in documents:
         if method == "tools/call" and "error" not in document:
             document["content"] = document.get("content") or []

@@ -19,7 +19,7 @@ _DAY_SECONDS = 24 * 3600
 
 
 def is_noise(difference: Difference, controls: Sequence[Sequence[Difference]]) -> bool:
-    """`controls` holds how each further run of A differs from the same run of B."""
+    """Whether A's own runs vary here. `controls` holds how each further run of A differs from B's run."""
     if not controls:
         return difference.kind == "value" and _is_fresh(difference.a, difference.b)
     values = [difference.a]
@@ -70,7 +70,7 @@ def _keeps_steady_words(first: list[str], others: list[list[str]], candidate: li
 
 
 def _varied(first: list[str], others: list[list[str]]) -> list[_VariedStretch]:
-    """In order. Stretches with no word between them are one, since random ids hold punctuation too."""
+    """Where A's runs vary, in order. Stretches with no word between them join, as ids hold punctuation."""
     found = [
         _VariedStretch(old.start, old.stop, _punctuation(other[new]))
         for other in others

@@ -49,7 +49,7 @@ class ToolTraits(Struct, frozen=True):
 
 
 def listed_traits(tools: bytes) -> Iterator[tuple[str, ToolTraits]]:
-    """`tools` is the JSON list in a `tools/list` result."""
+    """Each tool's name and traits. `tools` is the JSON list in a `tools/list` result."""
     listed = load(tools)
     for tool in listed if isinstance(listed, list) else ():
         if isinstance(name := _at(tool, "name"), str):
@@ -89,7 +89,7 @@ def as_step(call: RecordedCall, traits: ToolTraits, authorization: str | None) -
 
 
 def _secret_fields(form: Any) -> set[str]:
-    """A form may ask for a password in its message, and call the field `value`."""
+    """The fields of a form that may hold a secret. Its message may ask for one in a field named `value`."""
     asks_for_one = names_a_secret(str(_at(form, "message")))
     return {
         name

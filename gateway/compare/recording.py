@@ -28,7 +28,7 @@ CALL_BYTES = 16 * 1024
 """The most that a recorded call may hold: its arguments, questions and answers together."""
 QUEUED_CALLS = 100
 OPEN_CALLS = 256
-"""Calls that wait for their next round. The oldest is forgotten first."""
+"""How many calls may wait for their next round. Past that, the oldest is not recorded."""
 LIST_BYTES = MIB
 QUEUED_LISTS = 16
 KNOWN_TOOLS = 10_000
@@ -122,7 +122,7 @@ class CallRecorder:
             self._writing = False
 
     def _write(self, lists: list[tuple[str, bytes]], calls: dict[RecordedCall, str | None]) -> str:
-        """Runs in a thread. Returns what the operator should be warned of, if anything."""
+        """Write one batch, in a thread. Returns what the operator should be warned of, if anything."""
         for server, tools in lists:
             with suppress(ValueError):
                 for name, traits in listed_traits(tools):
@@ -213,14 +213,14 @@ class RecordingUpstream:
 
 
 def _round_key(request: Request, call: RecordedCall, holder: Fields) -> int:
-    """What a round and its retry share. A client may spell the state and the arguments anew."""
+    """A key that a round and its retry share, even if the client encodes the state and arguments anew."""
     state = field(holder, "requestState", str) or None
     arguments = json.encode(load(call.arguments), order="sorted")
     return hash((request.caller.owner, request.caller.session, call.tool, state, arguments))
 
 
 def _call_of(server: str, params: Fields) -> RecordedCall | None:
-    """None for a call that is too large to record, or has no name."""
+    """The call that `params` make. None if it is too large to record, or has no name."""
     arguments = params.get("arguments", b"{}")
     with suppress(RpcError):
         if len(arguments) + len(params.get("name", b"")) <= CALL_BYTES and (

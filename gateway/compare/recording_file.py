@@ -83,7 +83,7 @@ class RecordingFile:
         self._content = stored
 
     def _steps_in(self, content: bytes) -> tuple[Step, ...]:
-        """The trial step shows that one can follow: none can where the steps are an inline array."""
+        """The steps in `content`. A trial step is appended, which fails if the steps are an inline array."""
         return parse_scenario(content + _TRIAL_STEP, self._path).steps[:-1]
 
     def _has_room_for(self, step: Step) -> bool:

@@ -30,7 +30,7 @@ def _checked_path(text: str) -> str:
 
 
 def _from_json(value: object) -> object:
-    """TOML has no null, and people copy arguments from JSON."""
+    """A table may be given as a string of JSON, since TOML has no null and people copy from JSON."""
     return load(value.encode()) if isinstance(value, str) else value
 
 
@@ -77,7 +77,7 @@ class Step(Section):
         return self.name or self.tool or self.prompt or self.resource or self.method or ""
 
     def request(self, root: str | None = None) -> tuple[str, dict[str, Any]]:
-        """`root` is for an arm that takes its scope as an argument."""
+        """The step's method and params. `root` fills `root_argument`, for a modern arm."""
         if self.method is not None:
             return self.method, self.arguments
         if self.resource is not None:
@@ -165,7 +165,7 @@ def read_scenario(file: Path) -> Scenario:
 
 
 def parse_scenario(content: bytes, file: Path) -> Scenario:
-    """`file` is only named in errors."""
+    """The scenario in `content`. `file` is not read: errors name it."""
     try:
         return Scenario.model_validate(parse_toml(content, file, parse_float=_finite))
     except ValidationError as problem:

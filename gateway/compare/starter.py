@@ -22,7 +22,7 @@ lists = true
 _MAY_WRITE = "Switched off: not every arm marks this tool readOnlyHint, so it may write."
 _VALUES_A_TOOL = 200
 _DEPTH = 8
-"""Limits on a sketch, since a schema may refer to itself."""
+"""A sketch's values and depth are limited, since a schema may refer to itself."""
 _BY_FORMAT = {
     "date": "2026-01-31",
     "date-time": "2026-01-31T12:00:00Z",

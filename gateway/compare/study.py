@@ -45,7 +45,7 @@ ReportProgress = Callable[[str, int, int], None]
 async def study(
     a: Arm, b: Arm, scenario: Scenario | None, ignore: tuple[str, ...], repeats: int, progress: ReportProgress
 ) -> ComparisonFindings:
-    """`repeats` is at least 2, since the second run of A is the control for noise."""
+    """Run the scenario, or one derived from A's lists. `repeats` is at least 2, for A's control run."""
     roots = scenario.first_roots if scenario else ()
     catalogues = await a.catalogue(roots), await b.catalogue(roots)
     read_only = read_only_tools(*catalogues)
@@ -118,7 +118,7 @@ def _judge(
     a: list[TimedRun],
     b: list[TimedRun],
 ) -> StepFindings:
-    """`timed` is how many rows of the comparison have repeated runs."""
+    """Sort one step's differences into real, expected and noise. `timed` rows of the report are repeated."""
     method = step.request()[0]
     ignore = scenario.ignore + step.ignore
     scoped = tuple(_scope_paths(scenario, step)) if versions.count(MODERN_VERSION) == 1 else ()
@@ -161,7 +161,7 @@ def _failed(run: TimedRun) -> bool:
 
 
 def _scope_paths(scenario: Scenario, step: Step) -> Iterator[paths.Path]:
-    """One era asks for roots where the other takes an argument, and the scenario has said which."""
+    """The paths that `root_argument` explains: one era asks for roots where the other takes an argument."""
     if step.root_argument:
         yield "questions", "roots/list"
     if step.method == "tools/list":

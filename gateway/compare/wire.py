@@ -88,7 +88,7 @@ class Wire(ABC):
     async def close(self) -> None: ...
 
     def take_traffic(self) -> Traffic:
-        """What has crossed since this was last called."""
+        """The traffic since the last call of this method."""
         traffic, taken = self._traffic, copy.copy(self._traffic)
         traffic.exchanges, traffic.size, traffic.crossings = 0, 0, []
         return taken

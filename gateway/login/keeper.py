@@ -31,7 +31,7 @@ class SignInKeeper:
         self._ca_file = upstream.ca_file
 
     def read(self) -> SignInRecord:
-        """The record, without tokens that were issued to another client than the settings name."""
+        """The record, without its tokens if the settings now name another OAuth client."""
         record = self.file.read()
         if self._stated.get("client_id") not in (None, record.oauth.get("client_id")):
             record.tokens = None
@@ -104,7 +104,7 @@ class SignInKeeper:
             self.file.write(SignInRecord(oauth=attempt.oauth, tokens=tokens))
 
     def forget(self) -> bool:
-        """Remove the record, come what may. Then: whether the issuer has revoked its tokens."""
+        """Remove the record, even a damaged one, and revoke its tokens. Returns whether the issuer did."""
         record = SignInRecord()
         with self.file.locked():
             with suppress(SignInFailed):
@@ -113,7 +113,7 @@ class SignInKeeper:
         return record.tokens is not None and self._client(record.oauth).revoke(record.tokens)
 
     def _oauth(self, record: SignInRecord) -> Json:
-        """Settings that name no client take the one that `eragate login` was given."""
+        """The OAuth settings to use. If they name no client, the one given to `eragate login` is used."""
         names_client = self._stated.keys() & {"client_id", "client_metadata_url"}
         return self._stated if names_client else record.oauth | self._stated
 
@@ -130,7 +130,7 @@ class SignInKeeper:
 
 
 def listen_at(address: URL) -> socket.socket | None:
-    """None if the port is taken. Of the processes that wait for one attempt, one has its port."""
+    """A socket for the browser's return. None if the port is taken, as by another waiting process."""
     is_v6 = address.host == "::1"
     try:
         return socket.create_server(

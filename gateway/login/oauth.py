@@ -58,7 +58,7 @@ class OAuthClient:
             return _storable(asyncio.run(_STEPS.finish_authorization(context, pending, callback_url)))
 
     def refresh(self, kept: Json) -> Json | None:
-        """None if the issuer refuses, so that only a new sign-in helps."""
+        """New tokens for the `kept` ones. None if the issuer refuses, so that only a new sign-in helps."""
         with _explained():
             tokens = _tokens(kept)
             try:
@@ -76,7 +76,7 @@ class OAuthClient:
             return _storable(asyncio.run(grant))
 
     def revoke(self, kept: Json) -> bool:
-        """False if the issuer offers no revocation."""
+        """Revoke the tokens. False if the issuer offers no revocation."""
         with _explained():
             tokens = _tokens(kept)
             return asyncio.run(_STEPS.revoke(self._context(tokens.authorization_server.issuer), tokens))
@@ -132,7 +132,7 @@ def _tokens(kept: Json) -> sdk.Tokens:
 
 
 def _storable(tokens: sdk.Tokens) -> Json:
-    """Without the rest of the issuer's response, such as an ID token, which the gateway has no use for."""
+    """The tokens as JSON, without the parts that the gateway has no use for, such as an ID token."""
     return tokens.model_dump(mode="json", exclude={"extra"})
 
 

@@ -96,7 +96,7 @@ class RecordFile:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """This blocks. The system frees the lock of a process that is killed."""
+        """Hold the record's lock, and block until it is free. The system frees that of a killed process."""
         from filelock import FileLock, Timeout
 
         try:
@@ -109,7 +109,7 @@ class RecordFile:
             raise SignInFailed(f"Cannot keep a sign-in in {self.path.parent}: {problem.strerror}") from None
 
     def write(self, record: SignInRecord) -> None:
-        """Call it while `locked`. A kill at any moment leaves the old record or the new one."""
+        """Replace the record, within `locked`. A kill at any moment leaves the old record or the new one."""
         import tenacity
 
         self._draft.unlink(missing_ok=True)
@@ -126,6 +126,6 @@ class RecordFile:
         )(os.replace, self._draft, self.path)
 
     def remove(self) -> None:
-        """Call it while `locked`. The lock's own file stays, since others may be waiting on it."""
+        """Remove the record, within `locked`. The lock file stays, since others may be waiting on it."""
         self._draft.unlink(missing_ok=True)
         self.path.unlink(missing_ok=True)

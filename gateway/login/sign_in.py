@@ -23,10 +23,10 @@ if TYPE_CHECKING:
 log = logging.getLogger("eragate")
 
 OUTAGE_SECONDS = 2
-"""How long a failed refresh is the answer to all who need one."""
+"""After a refresh has failed, requests get its error for this long before another is tried."""
 FRESH_SECONDS = 300
 SIGN_INS = 2
-"""For one request. A second may be needed for more scopes, or because the server has changed its issuer."""
+"""The most sign-ins that one request may cause. A second may be for more scopes, or for a new issuer."""
 
 _WANTS_SCOPE = re.compile(r'\berror\s*=\s*"?insufficient_scope\b')
 _SCOPES = re.compile(r'(?<![\w-])scope\s*=\s*(?:"([^"]*)"|([^\s,]+))')
@@ -75,7 +75,7 @@ class SignIn:
         return self.authorization
 
     async def lasting_authorization(self) -> str | None:
-        """For a user that cannot renew it: refreshed first if it is about to expire."""
+        """The authorization for a command that cannot renew it, refreshed first if it is about to expire."""
         record = self._read()
         expires_at = record.tokens and record.tokens.get("expires_at")
         if expires_at and expires_at < time.time() + FRESH_SECONDS and self._keeper.can_refresh(record):
@@ -119,7 +119,7 @@ class SignIn:
         return record
 
     async def _refresh(self, refused: str | None, challenge: str | None) -> None:
-        """All requests share one thread, which goes on if they are cancelled."""
+        """Refresh the tokens in one thread for all waiting requests. It goes on if they are cancelled."""
 
         def refresh() -> str | None:
             try:

@@ -17,7 +17,7 @@ _LINE_BYTES = 65536
 
 
 async def sign_in_at_terminal(upstream: UpstreamSettings, opens_browser: bool) -> None:
-    """Raises `SignInFailed`."""
+    """Show the link, and wait for the browser or for a pasted address. Raises `SignInFailed`."""
     keeper = SignInKeeper(upstream)
     if keeper.is_machine(record := keeper.read()):
         return await asyncio.to_thread(keeper.refresh, record.authorization, None)

@@ -67,7 +67,7 @@ class Census:
         return self._rows[client]
 
     def _fold_quiet_half(self) -> None:
-        """A flood of invented names displaces only its own kind, and no call or sighting is forgotten."""
+        """Merge the quieter rows into `OTHERS`, so that invented names displace no busy client."""
         ranked = sorted(self._rows.values(), key=lambda row: (row.calls, row.last_seen), reverse=True)
         self._rows = {row.client: row for row in ranked[: ROWS // 2]}
         for row in ranked[ROWS // 2 :]:

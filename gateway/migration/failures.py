@@ -25,7 +25,7 @@ class FailureCount(Struct, gc=False):
 
 
 class RecentFailures:
-    """A bounded table of failures. The kind that was seen longest ago makes room."""
+    """A table of at most `KINDS` kinds of failure. When it is full, the stalest kind is dropped."""
 
     def __init__(self, counts: Iterable[FailureCount] = ()) -> None:
         self._counts: dict[tuple[str, str, str], FailureCount] = {}
@@ -42,7 +42,7 @@ class RecentFailures:
             del self._counts[next(iter(self._counts))]
 
     def counts(self, now: float) -> list[FailureCount]:
-        """Newest first."""
+        """The failures of the last `RECENT_SECONDS`, newest first."""
         return [it for it in reversed(self._counts.values()) if now - it.last_seen < RECENT_SECONDS]
 
     def status(self, now: float) -> list[dict[str, Any]]:

@@ -23,7 +23,7 @@ class Mismatch(Struct, gc=False):
 
 
 class ShadowFindings(Struct, gc=False):
-    """The mirrored reads since the last reload."""
+    """How the reads that were mirrored since the last reload compared."""
 
     matched: int = 0
     mismatched: int = 0

@@ -7,12 +7,12 @@ from gateway.migration.health import UNKNOWN, Counts, HealthSnapshot, Outcomes, 
 from gateway.settings.models import Guard
 
 SUBJECT_CALLS = 10
-"""The calls that one subject needs, to trip the guard by itself or to stand as the usual."""
+"""The calls that one subject needs before its error rate can trip the guard, or serve as the baseline."""
 LEAST_ERRORS = 3
 WITNESS_CALLS = 3
 """The calls by others that it takes to show that one caller's errors are its own."""
 _SURE, _LIKELY = 3.3, 2.0
-"""Standard errors. The guard looks again after every error, so it needs the stricter bound."""
+"""Thresholds for the z-score. The guard tests again after every error, so a trip needs the stricter one."""
 
 Grade = Literal["worse", "unclear", "one caller"]
 
@@ -48,7 +48,7 @@ def reason_to_trip(guard: Guard, modern: HealthSnapshot, legacy: HealthSnapshot)
 
 
 def concerns(guard: Guard, modern: HealthSnapshot, legacy: HealthSnapshot) -> list[Concern]:
-    """The gravest first. A tool with few calls in the window is judged by its last spell of errors."""
+    """All concerns, gravest first. A tool with few recent calls is judged by its last spell of errors."""
     subjects = dict(modern.recent.subjects)
     for subject, track in modern.tracks.items():
         recent = subjects.get(subject, Outcomes())
@@ -94,7 +94,11 @@ def _concerns(
 
 
 def _usual(guard: Guard, legacy: HealthSnapshot, subject: str) -> Counts:
-    """Near 100% the legacy server is idle, so its past stands in. A few unlucky calls excuse little."""
+    """The legacy server's calls and errors for a subject: the baseline for the modern server's.
+
+    A legacy server with little weight has few recent calls, so its whole past is used. The calls count as at
+    least `SUBJECT_CALLS`, so that a few unlucky ones cannot make a high error rate look usual.
+    """
     outcomes = legacy.recent.subjects.get(subject)
     if outcomes is None or outcomes.calls < guard.calls:
         outcomes = legacy.tracks.get(subject, TrackRecord()).ever
@@ -104,7 +108,7 @@ def _usual(guard: Guard, legacy: HealthSnapshot, subject: str) -> Counts:
 
 
 def _without_worst_caller(outcomes: Outcomes) -> Counts:
-    """A caller stays on one side, so its own mistakes would count against that side alone."""
+    """Leave out the caller with the most errors: it stays on one server, which its mistakes would blame."""
     worst = max(outcomes.callers.values(), key=lambda it: it.errors, default=None)
     if worst is None or not worst.errors:
         return Counts(outcomes.calls, outcomes.errors)

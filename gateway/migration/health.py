@@ -62,7 +62,7 @@ class Outcomes(Counts, gc=False):
     """The requests for one subject, with who made them and what went wrong."""
 
     callers: dict[str, Counts] = field(default_factory=dict)
-    """Without `failed` and `unreached` requests, which are no caller's mistake."""
+    """Each caller's counts, without `failed` and `unreached` requests, which are no caller's mistake."""
     messages: dict[str, int] = field(default_factory=dict)
 
     @property
@@ -92,7 +92,7 @@ class Outcomes(Counts, gc=False):
             self._count_message(message, times)
 
     def _add_caller(self, caller: str) -> Counts:
-        """Only the caller with the most errors is ever looked up, so those with the fewest make room."""
+        """A full table drops the callers with the fewest errors, since the guard needs only the worst."""
         if len(self.callers) >= CALLERS:
             ranked = sorted(self.callers.items(), key=lambda it: (-it[1].errors, -it[1].calls))
             self.callers = dict(ranked[: CALLERS // 4])
@@ -139,7 +139,7 @@ class TrackRecord(Struct, gc=False):
     ok_seconds: float = 0.0
     last_ok: float = 0.0
     spell: Outcomes | None = None
-    """The requests since an error, unless it has recovered. A rare tool's errors outlast the window here."""
+    """The requests since an error, until the tool recovers. They keep a rare tool's errors in view."""
     ok_in_a_row: int = 0
 
     @property
@@ -172,7 +172,7 @@ class HealthSnapshot(Struct):
     recent: Window
     tracks: dict[str, TrackRecord]
     listed: set[str] = field(default_factory=set)
-    """The subjects of the tools that it has listed."""
+    """The subjects of the tools that the server has listed."""
     failed_in_a_row: int = 0
     last_failure: str = ""
     overdue: int = 0
@@ -217,7 +217,7 @@ class _Slice(Struct, gc=False):
 
 
 class Health:
-    """One server's requests in one process: in a sliding window, and ever."""
+    """Counts one server's requests in one process, both in a sliding window and since it was opened."""
 
     def __init__(self) -> None:
         self.tracks: dict[str, TrackRecord] = {}
@@ -229,7 +229,7 @@ class Health:
         self._last_failure = ""
 
     def record(self, sample: Sample, window_seconds: float) -> None:
-        """Of a mirrored request only a success counts, and only as a sign of life: the shadow judges it."""
+        """Count a sample. A mirrored one only shows that the server works, since the shadow judges those."""
         subject = sample.subject
         if (track := self.tracks.get(subject)) is None:
             subject = subject if len(self.tracks) < SUBJECTS else OTHERS

@@ -49,7 +49,7 @@ class HistoryRecord(Struct):
 
 
 class HistoryTally:
-    """The contents of a record, in the form that takes additions."""
+    """A mount's census, traffic and events while they are counted. A `HistoryRecord` is their stored form."""
 
     def __init__(self, records: Iterable[HistoryRecord] = ()) -> None:
         self.census = Census()
@@ -71,7 +71,7 @@ class HistoryTally:
 
 
 def newest(events: Iterable[MigrationEvent]) -> list[MigrationEvent]:
-    """Oldest first. Each kind has its own limit, so that reloads cannot push out a trip."""
+    """The newest events of each kind, in order of time. A limit for each kind keeps trips among reloads."""
     ordered = sorted(dict.fromkeys(events), key=lambda event: event.time)
     kinds = {event.kind for event in ordered}
     dropped = {it for kind in kinds for it in [it for it in ordered if it.kind == kind][:-EVENTS_OF_A_KIND]}
@@ -91,7 +91,7 @@ class History:
         self.stored: HistoryRecord | None = None
         self.store_problem: str | None = None
         self.events: list[MigrationEvent] = []
-        """All that are known here, stored or not. Each change makes a new list."""
+        """All known events, stored or not. Each change makes a new list, by which a monitor notices it."""
         self._saving: HistoryRecord | None = None
         self._turned_away: list[tuple[str, float]] = []
 
@@ -110,7 +110,7 @@ class History:
         self._turned_away = [*self._turned_away[-FALLBACKS:], entry]
 
     def note_handshake(self, client: Client, owner: str) -> bool:
-        """Whether this handshake follows a probe that was turned away."""
+        """Count a legacy handshake. Returns whether it follows a modern probe that was turned away."""
         now, key = self.clock(), _fallback_key(client, owner)
         self._turned_away = [entry for entry in self._turned_away if entry[1] > now]
         entry = next((entry for entry in self._turned_away if entry[0] == key), None)
@@ -129,7 +129,7 @@ class History:
         return bool(self._saving or self.unsaved.events or self.unsaved.census.rows())
 
     def begin_saving(self) -> HistoryRecord:
-        """What the store lacks. It stays in the status, and in the next save, until `note_saved`."""
+        """The counts that the store lacks. Until `note_saved`, the status and the next save include them."""
         self._saving = HistoryTally(self.not_stored()).as_record(self.started, self.clock())
         self.unsaved = HistoryTally()
         return self._saving

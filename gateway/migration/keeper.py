@@ -10,7 +10,7 @@ from gateway.migration.history import History, HistoryRecord, HistoryTally
 from gateway.store.base import Store, StoreError, read_record
 
 OWNER = "eragate:status"
-"""Takes the place of a session's id. It has no record named `SESSION`, so it counts as no session."""
+"""The histories' key in the store, in place of a session's id. It is not counted as a session."""
 SYNC_SECONDS = 5
 HEARTBEAT_SECONDS = 600
 GAP_SECONDS = 3600
@@ -31,7 +31,7 @@ class HistoryKeeper:
         self._running = BackgroundTasks()
 
     async def __aenter__(self) -> None:
-        """The first client must already be routed by a trip from before the restart."""
+        """Read the store before serving, so that a trip from before a restart applies to the first client."""
         await self.sync()
         self._running.spawn(self._run())
 
@@ -40,13 +40,13 @@ class HistoryKeeper:
         await self._running.wait()
 
     async def _run(self) -> None:
-        """This is never cancelled: a save that was cut short may have happened, and would count twice."""
+        """The loop is never cancelled: a save cut short may have happened, and would count twice."""
         while not await is_set_within(self._stopping, SYNC_SECONDS):
             await self.sync()
         await self.sync()
 
     async def sync(self) -> None:
-        """What a store that is down does not take is kept for the next time."""
+        """Save and reload every mount's history. If the store is down, the counts wait for the next sync."""
         async with self._turn:
             await asyncio.gather(*(self._sync(*each) for each in self._histories().items()))
 
@@ -60,7 +60,7 @@ class HistoryKeeper:
             history.store_problem = str(problem)
 
     async def _try_sync(self, name: str, history: History) -> bool:
-        """False if another process saved first."""
+        """Load one history and save what is new in it. False if another process saved first."""
         stored, now = await self._store.load(OWNER, name), history.clock()
         record = read_record(stored, HistoryRecord) if stored else HistoryRecord(now, 0)
         if now - record.until > GAP_SECONDS:

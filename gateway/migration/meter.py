@@ -55,7 +55,7 @@ class Meter:
         return Measurement(self, blank_unprintable(clip(subject)), who, time())
 
     def note_tools(self, page: Raw) -> None:
-        """Reading every list would cost too much, so a page of a size that was just seen is passed over."""
+        """Remember the tools that a page lists. To save time, a page of a size seen lately is not read."""
         if len(page) not in self._list_sizes:
             self._list_sizes.append(len(page))
             with suppress(msgspec.DecodeError, RecursionError, UnicodeError, TooManyValues):
@@ -65,7 +65,7 @@ class Meter:
 
 
 class Measurement(Struct, eq=False):
-    """One request, as a context manager. Set `response` within the block, unless it raises."""
+    """Measures one request, as a context manager. The block sets `response`, unless it raises."""
 
     _meter: Meter
     subject: str
@@ -79,7 +79,7 @@ class Measurement(Struct, eq=False):
         return self
 
     def note_wait(self, seconds: float) -> None:
-        """The server spent this long waiting for the client."""
+        """Leave out of the request's duration the time in which the server waited for the client."""
         self.began += seconds
 
     def __exit__(self, kind: object, problem: BaseException | None, traceback: object) -> None:
@@ -91,7 +91,7 @@ class Measurement(Struct, eq=False):
             self._meter.samples.append(sample)
 
     def _of_response(self, response: Response) -> tuple[Ending, str] | None:
-        """None for what is no evidence: a question, a task, or a list that the server does not offer."""
+        """The ending and the error. None for a question, a task, or a list that the server does not offer."""
         outcome = outcome_of(response)
         if outcome == "ok" and (result := response.result) is not None:
             if self.subject == "tools/list" and "tools" in result:

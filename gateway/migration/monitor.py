@@ -27,7 +27,7 @@ FAR_LONGER = 10
 """A request hangs once it has taken this many times its usual time, and `LEAST_HANG_SECONDS`."""
 LEAST_HANG_SECONDS = 1
 CHECK_SECONDS = 1
-"""Calls make the guard look at most this often, since each look adds up the whole window."""
+"""The least time between the guard's checks during calls, since each check adds up the whole window."""
 
 
 class NamedMeter(NamedTuple):
@@ -115,7 +115,7 @@ class Monitor:
         return self._trip is not None
 
     def snapshot(self, undetected: Sequence[str] = ()) -> dict[str, Any]:
-        """Safe to send as JSON. `status.merge` makes the status of any number of them."""
+        """A `MonitorSnapshot` as plain JSON values. `status.merge` adds up the snapshots of all workers."""
         self._judge(is_urgent=True)
         settings, history, now = self._settings, self._history, self._clock()
         window_start = now - settings.guard.window_seconds
@@ -192,7 +192,7 @@ class Monitor:
         return subject in ("server/discover", "tools/list") or any(it.offers(subject) for it in healths)
 
     def _hang_seconds(self, subject: str, side: NamedMeter) -> float:
-        """The usual time is the other server's, or failing that this one's."""
+        """After how long a request counts as hung, by the other server's usual time or else this one's."""
         other = self._legacy if side is self._modern else self._modern
         tracks = (it.meter.health.tracks.get(subject) for it in (other, side) if it)
         usual = next(filter(None, (track.usual_seconds for track in tracks if track)), 0)

@@ -15,7 +15,7 @@ Collect = Callable[[], Awaitable[list[dict[str, dict[str, Any]]]]]
 """Fetches from every worker a `Monitor.snapshot` of each mount, by the mount's name."""
 
 SHOWN_ROWS = 10
-"""Of a long table, unless the page is asked for all."""
+"""How many rows of a long table are shown, unless the query has `all`."""
 
 _HELPERS = {
     "lanes": LANES,

@@ -29,7 +29,7 @@ class Router:
         return self.candidate if _position(caller) < self.share else self.control
 
     def by_weight_each_time(self, caller: Caller) -> str:
-        """For a client that is routed at every request. Nothing could keep an anonymous one on its draw."""
+        """For a client that is routed at every request. An anonymous one gets no draw, which would vary."""
         if caller.owner:
             return self.by_weight(caller)
         return self.candidate if self.share else self.control

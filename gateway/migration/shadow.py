@@ -29,7 +29,7 @@ PATH_CHARACTERS = 160
 REPEATS = 3
 """How often the legacy server may be asked again. Two answers can agree by chance."""
 KNOWN_NOISE = 3
-"""A place that was noise this often is known to vary."""
+"""After a path has been noise this many times, it counts as one whose value usually varies."""
 
 AskAgain = Callable[[], Awaitable[Response]]
 """Sends the read to the legacy server once more."""
@@ -59,7 +59,7 @@ def check_shadow(settings: Settings) -> None:
 
 
 class _Read(NamedTuple):
-    """A read, and the legacy server's part in it."""
+    """A mirrored read, with the legacy server's answer and the means to ask that server again."""
 
     request: Request
     control: Response
@@ -92,7 +92,11 @@ class Shadow:
         self._running = BackgroundTasks()
 
     def picks(self, method: str, params: Fields) -> bool:
-        """`readOnlyHint` is not proof, and one server's cursor or task means nothing to the other."""
+        """Whether to mirror a request.
+
+        A tool must be in `shadow.tools`, since `readOnlyHint` is no proof. A request with a cursor or a task
+        is left out, since one server's means nothing to the other.
+        """
         is_read = method in READS or (
             method == "tools/call" and _text(params, "name") in self._settings.tools
         )
@@ -101,7 +105,7 @@ class Shadow:
         return random.random() * 100 < self._settings.percent
 
     def mirror(self, request: Request, control: Response, version: str, ask_again: AskAgain) -> None:
-        """Returns at once. `request` is one that `picks` chose, and `control` was its answer in `version`."""
+        """Mirror in the background a request that `picks` chose. `control` was its answer in `version`."""
         too_large = max(_size(request.params), _size(control.result)) > COMPARED_BYTES
         if too_large or len(self._running) >= self._settings.in_flight:
             self._findings.skipped += 1
@@ -139,7 +143,7 @@ class Shadow:
                 findings.proven[subject] = findings.proven.get(subject, 0) + 1
 
     async def _compare(self, read: _Read, answer: Response) -> list[Mismatch] | None:
-        """None if the read shows nothing either way."""
+        """How the modern server's answer differs. None if the read is no evidence for or against it."""
         if answer.result is not None and result_type(answer.result) != "complete":
             return None  # It needs input, and nobody is asked a second time.
         if _size(answer.result) > 2 * COMPARED_BYTES:
@@ -174,7 +178,7 @@ class Shadow:
         return real, bool(controls)
 
     async def _ask_again(self, read: _Read) -> Response | None:
-        """None if no comparable answer comes, as when the client has ended its session."""
+        """Another answer of the legacy server. None if it gives none, as when the session has ended."""
         try:
             async with asyncio.timeout(self._settings.seconds):
                 again = await read.ask_again()

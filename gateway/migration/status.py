@@ -17,7 +17,7 @@ from gateway.migration.verdicts import MigrationFacts, may_raise_weight, may_ret
 from gateway.settings.models import Guard
 
 ECHO_SECONDS = 10
-"""Every worker and replica notes a reload. Like events this close together are one."""
+"""Equal events within this time are shown as one, since every worker and replica notes the same reload."""
 
 
 class MonitorSnapshot(Struct):
@@ -49,7 +49,7 @@ def merge_mounts(workers: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def merge(snapshots: Iterable[dict[str, Any]]) -> dict[str, Any]:
-    """Settings are read from the first snapshot: workers differ in them only for the moment of a reload."""
+    """One mount's status. Its settings are the first worker's, since workers differ only during a reload."""
     parts = msgspec.convert(list(snapshots), list[MonitorSnapshot])
     first, now = parts[0], max(part.taken for part in parts)
     stored = max((part.stored for part in parts if part.stored), key=lambda it: it.until, default=None)
@@ -174,7 +174,7 @@ def _refused_reload(events: list[MigrationEvent], started: float) -> str | None:
 
 
 def _census(rows: list[CensusRow]) -> list[dict[str, Any]]:
-    """Different programs may share a name, so a row speaks both eras only if each handshake showed it."""
+    """The census as JSON. As programs may share a name, `speaks_modern` needs every handshake's probe."""
     handshakes, fallbacks = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     for row in rows:
         handshakes[row.client.name, row.client.version] += row.handshakes

@@ -10,7 +10,7 @@ SCALES = {"minutes": (60, 60), "hours": (3600, 7 * 24)}
 """The seconds in a period, and the number of periods kept."""
 
 Periods = list[list[int]]
-"""Each holds its start in Unix time, then a count for each lane."""
+"""Each period holds its start in Unix time, then a count for each lane."""
 
 
 class TrafficSeries:
@@ -33,7 +33,7 @@ class TrafficSeries:
         self._current[lane] += calls
 
     def periods(self, now: float) -> Periods:
-        """Without gaps, up to the present."""
+        """The last `length` periods up to the present, including those without calls."""
         last = self._start(now)
         starts = range(last - self._step * (self._length - 1), last + 1, self._step)
         return [[start, *self._periods.get(start, [0] * len(LANES))] for start in starts]

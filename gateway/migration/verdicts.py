@@ -149,7 +149,7 @@ def _doubt(facts: MigrationFacts, modern: HealthSnapshot, found: list[Concern]) 
 
 
 def _by_evidence(facts: MigrationFacts, modern: HealthSnapshot) -> Verdict:
-    """Handshakes and lists show nothing. For a server without tools, its resources and prompts count."""
+    """The verdict by how many tool calls succeeded. Without tools, reads of resources and prompts count."""
     counting, enough, window = facts.tools, facts.guard.calls, duration(facts.guard.window_seconds)
     noun, counting = ("tool calls", counting) if counting else ("reads", set(_CONTENT_READS))
     recent = modern.recent.subjects
@@ -177,7 +177,7 @@ def _by_evidence(facts: MigrationFacts, modern: HealthSnapshot) -> Verdict:
 def _grounds(
     facts: MigrationFacts, modern: HealthSnapshot, answered: dict[str, int], matched: dict[str, int]
 ) -> str:
-    """What a yes rests on, and what it does not."""
+    """The reason for a yes: which tools have worked on the modern server, and which are unproven."""
 
     def names(counts: dict[str, int]) -> str:
         return listing([name_of(it) for it in sorted(counts, key=lambda it: (-counts[it], it)) if counts[it]])

@@ -41,7 +41,7 @@ def blank_unprintable(text: str) -> str:
 
 
 def listing(names: Sequence[str], most: int = 3) -> str:
-    """Such as "a, b and 4 more"."""
+    """The names in a phrase, such as "a, b and 4 more"."""
     shown = [*names[: most - 1], f"{len(names) - most + 1} more"] if len(names) > most else names
     return " and ".join(filter(None, (", ".join(shown[:-1]), shown[-1])))
 

@@ -20,7 +20,7 @@ _NOTE_URI = re.compile(f"notes://(?:projects/(?P<project>{PROJECT})/notes/)?(?P<
 
 
 def find(call: NotesCall, uri: str) -> Note | None:
-    """Invalid, unknown and forbidden URIs look alike, so that nobody can probe for notes."""
+    """The note at a URI. An invalid, unknown or forbidden URI gives None alike, so nobody can probe."""
     match = _NOTE_URI.fullmatch(uri)
     note = call.db.note(match["id"]) if match else None
     if match and note and match["project"] in (None, note.project) and call.principal.may_use(note.location):

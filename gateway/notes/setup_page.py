@@ -70,7 +70,7 @@ class ExportSetupPage:
 
 
 def _has_expired(request: web.Request) -> bool:
-    """Only for a link whose signature has been checked."""
+    """Check the link's signature first: that is what shows `expires` to be a number."""
     return int(request.query["expires"]) < time.time()
 
 

@@ -31,7 +31,7 @@ class RequestState(msgspec.Struct):
 
 
 def sign(key: bytes, *parts: str) -> str:
-    """The first part names the purpose, so that one kind of signature cannot pass for another."""
+    """An HMAC of the parts. The first names the purpose, so that no signature can pass for another kind."""
     return hmac.new(key, msgspec.json.encode(parts), "sha256").hexdigest()
 
 

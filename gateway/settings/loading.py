@@ -65,7 +65,7 @@ def load_settings(model: type[S], file: Path | None, flags: Table) -> S:
 
 
 def describe_mistakes(model: type[BaseModel], invalid: ValidationError) -> str:
-    """One line, which repeats no value that may be a secret."""
+    """The validation errors on one line, which repeats no value that may be a secret."""
     return "; ".join(
         f"{_dotted(e['loc'])}: {_explain(model, e)}".removeprefix(": ") for e in invalid.errors()
     )
@@ -222,7 +222,7 @@ def _suggest_key(model: type[BaseModel], key: Key) -> str:
 
 
 def _type_under(shape: Any, part: str | int) -> Any:
-    """The type of what a key or index holds, or None."""
+    """The type that `shape` holds under a key or index, or None."""
     if _is_model(shape):
         inner = field.annotation if (field := shape.model_fields.get(part)) else None
     else:

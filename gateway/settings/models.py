@@ -154,7 +154,7 @@ class UpstreamKeys(Section):
     listen: bool = True
     lift: bool = False
     login: bool | None = None
-    """Unset, it is the command's default."""
+    """Whether the gateway signs in to the server. Unset, each command has its own default."""
     oauth: OAuthSettings = Field(default_factory=OAuthSettings)
 
     @property
@@ -260,7 +260,7 @@ class Notes(Section):
 
 class AskSettings(Section):
     mode: AskMode | None = None
-    """Unset, it is the command's default."""
+    """How questions reach the person. Unset, each command has its own default."""
     tools: tuple[str, ...] = ("*",)
     hold_seconds: NonNegativeFloat = 25
     always: bool = False

@@ -64,7 +64,7 @@ def read_servers_file(path: Path, own_addresses: Collection[Address | str] = ())
 
 
 def _mount_names(names: Collection[str]) -> dict[str, str]:
-    """No name depends on the entries' order or state, so moving or disabling one changes no URL."""
+    """Each entry's mount name. It is independent of order and state, so moving an entry changes no URL."""
     mounts = {name: _path_segment(name) for name in names}
     uses = Counter(mounts.values())
     for name, segment in mounts.items():

@@ -41,7 +41,7 @@ def split_line(line: str) -> list[str]:
 
 
 def launches_gateway(command: list[str]) -> bool:
-    """Whatever the launcher. `eragate notes` is a server like any other, and a folder may be so named."""
+    """Whether any launcher runs `eragate stdio` or `serve` here. `eragate notes` is a server."""
     pairs = pairwise(_without_cmd(command))
     return any(_program(word) == "eragate" and after in ("stdio", "serve") for word, after in pairs)
 

@@ -153,7 +153,7 @@ class EntryReader:
 
 
 def _has_effect(key: str, value: Any) -> bool:
-    """Clients write many keys with an empty value. An empty list of allowed tools does limit, though."""
+    """Whether ignoring a key deserves a warning. Of empty values, only a list of allowed tools does."""
     return value != ["*"] if key in _ALLOW_LISTS else bool(value)
 
 

@@ -42,7 +42,7 @@ class Variables:
         return replace(self, values=ChainMap(os.environ, values))
 
     def expand(self, text: str) -> str:
-        """What a reference brings in is not expanded again."""
+        """The text with its references filled in. What a reference brings in is not expanded again."""
         return _REFERENCE.sub(self._replace, text)
 
     def path(self, text: str, key: str) -> Path:
@@ -63,7 +63,7 @@ class Variables:
         return match[0] if value is None else value
 
     def _resolve(self, reference: str) -> str | None:
-        """None if no client takes this for a reference, such as a shell's ${1}."""
+        """A reference's value. None if no client takes it for a reference, such as a shell's ${1}."""
         if reference in ("/", "pathSeparator"):
             return os.sep
         if reference == "userHome":
