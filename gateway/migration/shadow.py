@@ -10,7 +10,6 @@ from typing import NamedTuple
 from gateway.background import BackgroundTasks
 from gateway.compare import paths
 from gateway.compare.diff import Difference, differences
-from gateway.compare.noise import is_noise
 from gateway.migration.findings import Mismatch, ShadowFindings, count_mismatch
 from gateway.migration.health import TOOL
 from gateway.migration.meter import MirroredRequest
@@ -163,6 +162,8 @@ class Shadow:
         self, read: _Read, answer: Response, found: list[Difference]
     ) -> tuple[list[Difference], bool]:
         """The differences that the legacy server does not show against itself, and whether it answered."""
+        from gateway.compare.noise import is_noise
+
         controls: list[list[Difference]] = []
 
         def unexplained() -> list[Difference]:

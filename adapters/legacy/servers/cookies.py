@@ -5,7 +5,6 @@ A session talks to one URL and is short-lived, so `Domain`, `Path` and a future 
 
 import time
 from collections.abc import Mapping
-from http.cookiejar import http2time  # type: ignore[attr-defined]
 from http.cookies import Morsel
 
 from aiohttp import ClientResponse
@@ -39,5 +38,7 @@ def _has_expired(cookie: Morsel[str]) -> bool:
     """RFC 6265, 5.3: `Max-Age` comes before `Expires`."""
     if age := cookie["max-age"]:
         return bool(age.startswith("-") or not age.strip("0"))
+    from http.cookiejar import http2time  # type: ignore[attr-defined]
+
     expiry = http2time(cookie["expires"])
     return expiry is not None and bool(expiry <= time.time())
