@@ -31,11 +31,11 @@ from tests.bench import (
     prompts,
     sessions,
     shapes,
-    soak,
     streams,
 )
 from tests.bench.arms import ARMS, is_installed
 from tests.bench.report import progress, table, targets_table
+from tests.bench.soak import run as soak
 from tests.bench.workloads import WORKLOADS
 
 SECTIONS = {
@@ -60,6 +60,7 @@ SIZES = {
     "--streams": (10_000, "open GET streams"),
     "--trials": (10, "of each planted delay"),
     "--soak-seconds": (600, "of the soak"),
+    "--soak-pause": (0.005, "seconds between the steps of each client of the soak"),
     "--profile-seconds": (10, "of the profile"),
 }
 SPARE_DESCRIPTORS = 200
@@ -94,8 +95,10 @@ def read_options():
 
 
 def problems(options):
+    floors = dict.fromkeys(("--sessions", "--redis-sessions"), sessions.FEW)
+    floors["--soak-seconds"] = soak.PERIODS * soak.REST_SECONDS
     for flag in SIZES:
-        least = sessions.FEW if flag.endswith("sessions") else 0
+        least = floors.get(flag, 0)
         if getattr(options, flag[2:].replace("-", "_")) <= least:
             yield f"{flag} must be above {least}"
     for name in options.arms:

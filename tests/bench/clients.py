@@ -15,7 +15,6 @@ CAPABILITIES = {"elicitation": {"form": {}}}
 INFO = {"name": "bench", "version": "1"}
 META = {
     "io.modelcontextprotocol/protocolVersion": MODERN,
-    "io.modelcontextprotocol/clientCapabilities": CAPABILITIES,
     "io.modelcontextprotocol/clientInfo": INFO,
 }
 
@@ -45,9 +44,9 @@ def request(method, params):
     return {"jsonrpc": "2.0", "id": next(ids), "method": method, "params": params}
 
 
-def initialize():
+def initialize(capabilities=CAPABILITIES):
     return request(
-        "initialize", {"protocolVersion": LEGACY, "capabilities": CAPABILITIES, "clientInfo": INFO}
+        "initialize", {"protocolVersion": LEGACY, "capabilities": capabilities, "clientInfo": INFO}
     )
 
 
@@ -77,8 +76,9 @@ async def messages(response):
 
 
 class ModernClient:
-    def __init__(self, http, url):
+    def __init__(self, http, url, capabilities=CAPABILITIES):
         self.http, self.url = http, url
+        self._meta = META | {"io.modelcontextprotocol/clientCapabilities": capabilities}
 
     async def open(self):
         """The nearest thing to `initialize`."""
@@ -88,13 +88,16 @@ class ModernClient:
     async def close(self):
         """There is no session to end."""
 
-    async def request(self, method, params):
+    async def one_round(self, method, params):
         headers = HEADERS | {"MCP-Protocol-Version": MODERN, "Mcp-Method": method}
         if "name" in params:
             headers["Mcp-Name"] = params["name"]
-        sent = request(method, params | {"_meta": META})
+        sent = request(method, params | {"_meta": self._meta})
         async with self.http.post(self.url, data=encode(sent), headers=headers) as response:
-            result = result_of(decode(await response.read()), sent)
+            return result_of(decode(await response.read()), sent)
+
+    async def request(self, method, params):
+        result = await self.one_round(method, params)
         if result["resultType"] == "complete":
             return result
         answers = {key: accept(question) for key, question in result["inputRequests"].items()}
@@ -103,12 +106,12 @@ class ModernClient:
 
 
 class LegacyClient:
-    def __init__(self, http, url):
+    def __init__(self, http, url, capabilities=CAPABILITIES):
         self.http, self.url = http, url
-        self._headers = HEADERS
+        self._capabilities, self._headers = capabilities, HEADERS
 
     async def open(self):
-        async with self.post(sent := initialize()) as response:
+        async with self.post(sent := initialize(self._capabilities)) as response:
             result = await self.finish(response, sent)
         check(result["protocolVersion"] == LEGACY and "tools" in result["capabilities"], result)
         session = response.headers["Mcp-Session-Id"]

@@ -46,8 +46,8 @@ async def handle(request):
         return web.Response(status=405 if request.method == "GET" else 200)
     received = msgspec.json.decode(await request.read())
     id, method, params = received.get("id"), received.get("method"), received.get("params")
-    if method is None:
-        awaited.pop(id).set_result(received)
+    if method is None and not (answer := awaited.pop(id)).cancelled():
+        answer.set_result(received)
     if method is None or id is None:
         return web.Response(status=202)
     if method == "tools/call" and params["name"] == "ask":

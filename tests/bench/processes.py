@@ -19,8 +19,8 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.sta
 
 
 class Tree:
-    def __init__(self, pid):
-        self.pid = pid
+    def __init__(self, pid, log):
+        self.pid, self.log = pid, log
         self.root = psutil.Process(pid)
 
     def cpu_seconds(self):
@@ -61,7 +61,7 @@ async def running(*argv, ready=r"listening on (http://\S+)", env=ENVIRONMENT):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"{argv} did not start:\n{written}")
                 await asyncio.sleep(0.02)
-            yield Tree(process.pid), match[1]
+            yield Tree(process.pid, Path(log.name)), match[1]
         finally:
             with suppress(psutil.NoSuchProcess):
                 for child in psutil.Process(process.pid).children(recursive=True):

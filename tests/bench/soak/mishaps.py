@@ -53,3 +53,9 @@ async def drop_own_stream(client):
     async with client.get() as response:
         check(response.status == 200, response.status)
         response.close()
+
+
+async def abandon_round(client):
+    """A modern client that is asked, and never sends the retry."""
+    result = await client.one_round("tools/call", tool_call("ask"))
+    check(result["resultType"] == "input_required", result)
