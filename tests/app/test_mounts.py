@@ -157,6 +157,29 @@ async def test_a_prompt_that_a_reload_puts_out_of_reach_ends_in_an_error(change,
         assert "connect again" in (await call.error())["message"]
 
 
+async def test_removing_a_mount_fails_an_unanswered_relayed_call_and_finishes_an_answered_one():
+    async with (
+        ScriptedServer() as kept,
+        LegacyServer() as old,
+        Gateway(settings({"kept": kept, "old": old})) as gateway,
+    ):
+
+        async def asked(client):
+            call, at_old = client.call("work"), await old.next("tools/call")
+            await at_old.event(id=0, **form())
+            return call, at_old, await call.next("elicitation/create")
+
+        url = f"{gateway.front.url}/old/mcp"
+        async with connect(url) as prompt_client, connect(url) as slow_client:
+            answered, at_old, prompt = await asked(prompt_client)
+            unanswered, _, _ = await asked(slow_client)
+            await prompt_client.accept(prompt, name="Ada")
+            await gateway.reload(settings({"kept": kept}))
+            assert "connect again" in (await unanswered.error())["message"]
+            await at_old.event(id=at_old.message["id"], result=text("done"))
+            assert await answered.result() == text("done")
+
+
 def test_the_top_levels_roots_and_ask_are_each_mounts_defaults():
     table = {
         "roots": {"allow": ["/work"], "fallback": ["/work/a"]},

@@ -68,6 +68,9 @@ class Call(Protocol):
     def note_feature(self, feature: str) -> None:
         """The call used something that only the old era has."""
 
+    def note_question(self, id: Id | None) -> None:
+        """Within `serve`, the server waits for the client's answer to this request. None: it does not."""
+
     def note_wait(self, seconds: float) -> None:
         """The backend spent this long, within `serve`, waiting for the client."""
 

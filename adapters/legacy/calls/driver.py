@@ -68,6 +68,8 @@ class CallDriver(Struct, eq=False):
     cause: str = ""
     work: Work | None = None
     claimed: CallRecord | None = None
+    open_question: Id | None = None
+    """A relayed server's question, for as long as this process has seen no answer to it."""
     _features: tuple[str, ...] = ()
     _waited_seconds: float = 0
     _began: float = 0
@@ -144,6 +146,9 @@ class CallDriver(Struct, eq=False):
 
     def note_feature(self, feature: str) -> None:
         self._features += (feature,)
+
+    def note_question(self, id: Id | None) -> None:
+        self.open_question = id
 
     def note_wait(self, seconds: float) -> None:
         self._waited_seconds += seconds

@@ -13,6 +13,7 @@ from functools import partial
 from time import time
 from typing import TYPE_CHECKING, NamedTuple
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from adapters.legacy.calls.call import Call
@@ -169,6 +170,9 @@ class Relay:
     async def receive(self, session: Session, message: Message, caller: Caller) -> None:
         if (passed := self._roots.passed(message) if self._roots else message) is None:
             return
+        for call in session.calls.values():
+            if passed.method is None and call.open_question == passed.id:
+                call.note_question(None)
         if self._recording and passed.method is None:
             self._recording.note_answer(session.id, passed)
         remote, before = _remote(session.record), session.record.cookies
@@ -228,6 +232,7 @@ class Relay:
             stop_waiting()
             self._note_message(session, message)
             asked_at = time() if is_question(message) else None
+            call.note_question(message.id if is_question(message) and message.id is not UNSET else None)
             if self._recording and is_question(message) and message.method != "ping":
                 questions.append(message)
             if is_question(message) and not call.can_ask:

@@ -109,7 +109,11 @@ class Sessions:
 
     async def _end_when_quiet(self, sessions: list[Session], ending: Ending = "shut out") -> None:
         def is_quiet(session: Session) -> bool:
-            return all(call.is_waiting for call in session.calls.values())
+            # In a shared session, a relayed question's answer may have passed through another process.
+            return all(
+                call.is_waiting or (call.open_question is not None and not session.is_shared)
+                for call in session.calls.values()
+            )
 
         for session in sorted(sessions, key=is_quiet, reverse=True):
             await until(partial(is_quiet, session), session.loop.time() + session.limits.call_seconds)
