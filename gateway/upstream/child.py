@@ -48,10 +48,17 @@ class Command:
     cwd: Path | None = None
     withheld: frozenset[str] = frozenset()
     """Variables that hold the gateway's secrets. The child inherits neither these nor `ERAGATE_*`."""
+    mount: str = ""
+    """The name of the mount that it serves. That of `/mcp` is empty."""
 
     @classmethod
-    def of(cls, settings: UpstreamSettings, secrets: Collection[str] = ()) -> Self:
-        return cls(settings.command, settings.env, settings.cwd, frozenset(secrets))
+    def of(cls, settings: UpstreamSettings, secrets: Collection[str] = (), mount: str = "") -> Self:
+        return cls(settings.command, settings.env, settings.cwd, frozenset(secrets), mount)
+
+    @property
+    def label(self) -> str:
+        """What the log calls the child."""
+        return f"server {self.mount}" if self.mount else "server"
 
     def environment(self) -> dict[str, str]:
         spelt = str.upper if sys.platform == "win32" else str  # Windows ignores the case of names.
@@ -73,9 +80,9 @@ async def start_child(command: Command, limit: int, take: TakeMessage, lose: Los
         tree = ProcessTree(command.argv, command.environment(), command.cwd)
     except (OSError, ValueError) as problem:
         raise NotSent(f"Cannot start the server {command.argv[0]}: {_why_not(command, problem)}") from None
-    child = ChildProcess(tree)
+    child = ChildProcess(tree, command.label)
     try:
-        await child.connect(LineSplitter(limit, MessageReader(limit, take, lose).read))
+        await child.connect(LineSplitter(limit, MessageReader(limit, take, lose, command.label).read))
     except BaseException:
         child.kill()
         raise
@@ -111,7 +118,7 @@ def _why_not(command: Command, problem: OSError | ValueError) -> str:
 class ChildProcess:
     """One running child: it takes messages, says when and how it ended, and stops with all it started."""
 
-    def __init__(self, tree: ProcessTree) -> None:
+    def __init__(self, tree: ProcessTree, label: str) -> None:
         self.writable = asyncio.Event()
         """Clear while the child is behind with its input. Wait for it before writing a request."""
         self.writable.set()
@@ -119,7 +126,7 @@ class ChildProcess:
         """Set once the child can take no more messages."""
         self._tree = tree
         _running.add(tree)
-        self._errors = ErrorLog()
+        self._errors = ErrorLog(label)
         self._exited = asyncio.Event()
         self._outputs: list[_OutputPipe] = []
         self._transports: list[asyncio.BaseTransport] = []

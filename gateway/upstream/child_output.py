@@ -63,7 +63,8 @@ class LineSplitter:
 class MessageReader:
     """Finds the messages in the lines of a child's standard output, and logs the rest unless it is JSON."""
 
-    def __init__(self, limit: int, take: TakeMessage, lose: LoseAnswer) -> None:
+    def __init__(self, limit: int, take: TakeMessage, lose: LoseAnswer, label: str) -> None:
+        self._label = label
         self._limit = limit
         self._take = take
         self._lose = lose
@@ -75,7 +76,7 @@ class MessageReader:
             return
         json = _JSON_START.search(line)
         if (text := line[: json.start()] if json else line).strip() and not self._is_torn:
-            log.info("server: %s", _readable(text[:LOG_LINE_BYTES]))
+            log.info("%s: %s", self._label, _readable(text[:LOG_LINE_BYTES]))
         if json and not (whole and self._salvage(line)):
             self._reject(line[(_MESSAGE_START.search(line) or json).start() :], whole)
 
@@ -118,15 +119,16 @@ class MessageReader:
 
 
 class ErrorLog:
-    """Logs the lines of a child's standard error, and keeps the last ones."""
+    """Logs the lines of a child's standard error, each after `label`, and keeps the last ones."""
 
-    def __init__(self) -> None:
+    def __init__(self, label: str) -> None:
+        self._label = label
         self._last_lines: deque[str] = deque(maxlen=LAST_LINES)
 
     def read(self, line: bytes, whole: bool) -> None:
         text = _readable(line if whole else line[:END_BYTES] + b" ... " + line[-END_BYTES:])
         self._last_lines.append(text)
-        log.info("server: %s", text)
+        log.info("%s: %s", self._label, text)
 
     def last_words(self) -> str:
         """Without control characters, which could drive a terminal."""

@@ -55,6 +55,7 @@ def held_name(name: str, server: Server) -> str:
 
 
 def open_members(
+    mount: str,
     settings: LegacySettings,
     notes: Upstream | None,
     is_shared: bool,
@@ -65,10 +66,12 @@ def open_members(
     if any(RELAYED in name for name in settings.upstreams):
         raise CannotRun(f"upstreams: a name must not contain {RELAYED}")
     if settings.upstreams:
-        upstreams = settings.upstreams.items()
-        fresh = [Member(name, Server(each, settings, is_shared, lift), each.era) for name, each in upstreams]
+        fresh = [
+            Member(name, Server(each, settings, mount, is_shared, lift), each.era)
+            for name, each in settings.upstreams.items()
+        ]
     elif notes:
-        fresh = [Member("notes", Server(notes, settings, is_shared), "modern")]
+        fresh = [Member("notes", Server(notes, settings, mount, is_shared), "modern")]
     else:
         raise CannotRun("upstreams: none is left; the notes handler starts only with the gateway")
     members: dict[str, Member] = {}

@@ -86,7 +86,9 @@ class Mount:
         if is_served:
             registry = surroundings.registry if surroundings.is_shared else None
             lift = None if registry is None else LiftContext(registry, is_private(settings))
-            self.members = open_members(settings, surroundings.notes, surroundings.is_shared, earlier, lift)
+            self.members = open_members(
+                name, settings, surroundings.notes, surroundings.is_shared, earlier, lift
+            )
         self._is_shared = surroundings.is_shared
         self._sessions = partial(surroundings.sessions, name)
         self.history: History = previous.history if previous else History()

@@ -29,7 +29,7 @@ from gateway.upstream.http import HttpUpstream
 from gateway.upstream.identity import AUTHORIZATION
 from gateway.upstream.probe import Era, probe_era
 from gateway.upstream.seam import Caller, Notify, NotSent, Request, Upstream, UpstreamFault
-from gateway.upstream.stack import Stack, open_server
+from gateway.upstream.stack import Stack
 from gateway.upstream.stdio import StdioUpstream
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ class Server:
         self,
         source: UpstreamSettings | Upstream,
         settings: LegacySettings,
+        mount: str,
         is_shared: bool,
         lift: LiftContext | None = None,
     ) -> None:
@@ -88,23 +89,27 @@ class Server:
         self._listens = OpenListens()
         self._opened: HttpUpstream | StdioUpstream | None = None
         self.bare: Upstream
-        if isinstance(source, UpstreamSettings):
-            self.bare = self._opened = open_server(
-                source, limits, verified, is_shared, settings.secret_variables(), self.sign_in
-            )
-            reached_by: list[object] = [source.model_dump(exclude=_ROUTING_KEYS)]
-            if isinstance(self.bare, HttpUpstream):
-                self.legacy_link = UrlLink(PooledAccess(source, limits, verified, self.sign_in), limits)
-                self.identity = _identity(source, self.bare.connection)
-                self.sees_callers = _sees_callers(source, self.bare.connection)
-                reached_by += [self.bare.connection.headers_for(Caller()), _trusted_certificates(source)]
-            else:
-                self.location = command = Command.of(source, settings.secret_variables())
-                self.children = Children(command, limits.message_bytes)
-                self.legacy_link = HeldLink(self.children.open, limits, limits.children)
-                reached_by.append(limits.children)
-        else:
+        """The server as a modern one, with no cache, retry or meter in front of it."""
+        reached_by: list[object]
+        if not isinstance(source, UpstreamSettings):
             self.bare, reached_by = source, [source]
+        elif source.command:
+            self.location = command = Command.of(source, settings.secret_variables(), mount)
+            self.bare = self._opened = StdioUpstream(command, limits, is_shared)
+            self.children = Children(command, limits.message_bytes)
+            self.legacy_link = HeldLink(self.children.open, limits, limits.children)
+            reached_by = [source.model_dump(exclude=_ROUTING_KEYS), limits.children]
+        else:
+            connection = Connection(source, limits, verified, self.sign_in)
+            self.bare = self._opened = HttpUpstream(connection, limits)
+            self.legacy_link = UrlLink(PooledAccess(source, limits, verified, self.sign_in), limits)
+            self.identity = _identity(source, connection)
+            self.sees_callers = _sees_callers(source, connection)
+            reached_by = [
+                source.model_dump(exclude=_ROUTING_KEYS),
+                connection.headers_for(Caller()),
+                _trusted_certificates(source),
+            ]
         self.meter = Meter()
         reached = self.bare
         if wants_taps(settings.log):

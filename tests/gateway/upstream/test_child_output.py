@@ -22,7 +22,7 @@ def test_stray_output_costs_no_message_and_invents_none(parts, last, size):
     messages = [{"jsonrpc": "2.0", "id": id, "result": result} for id, (_, result) in enumerate(parts)]
     pieces = (stray + json.dumps(each).encode() for (stray, _), each in zip(parts, messages, strict=True))
     output, taken = b"".join(pieces) + last + b"\n", []
-    reader = MessageReader(10_000, lambda _, data: taken.append(json.loads(data)), lambda *_: None)
+    reader = MessageReader(10_000, lambda _, data: taken.append(json.loads(data)), lambda *_: None, "server")
     lines = LineSplitter(10_000, reader.read)
     for start in range(0, len(output), size):
         lines.feed(output[start : start + size])

@@ -118,7 +118,7 @@ async def _check_upstream(
     # A query or an argument may hold a secret.
     location = upstream.url.partition("?")[0] if upstream.url else upstream.command[0]
     report.heading(f"Upstream {name}{mount and f' on {mount_path(mount)}{MCP_PATH}'}: {location}")
-    server = Server(for_check(upstream, caller), settings, is_shared=True)
+    server = Server(for_check(upstream, caller), settings, mount, is_shared=True)
     report.line(f"identity: {server.identity}")
     if server.sign_in and not upstream.login:
         report.line("serve uses that sign-in only if the upstream has login = true.")

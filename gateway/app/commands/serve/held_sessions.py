@@ -24,7 +24,7 @@ async def refuse_held_sessions(settings: LegacySettings) -> None:
     if (reason := why_not_held(settings)) is None:
         return
     looks = {
-        (mount, name): _is_held(name, upstream, mounted)
+        (mount, name): _is_held(mount, name, upstream, mounted)
         for mount, mounted in settings.mounts().items()
         for name, upstream in mounted.upstreams.items()
         if _may_be_held(upstream)
@@ -40,8 +40,8 @@ def _may_be_held(upstream: UpstreamSettings) -> bool:
     return is_suspect and upstream.era != "modern"
 
 
-async def _is_held(name: str, upstream: UpstreamSettings, settings: LegacySettings) -> bool:
-    server = Server(upstream, settings, is_shared=True)
+async def _is_held(mount: str, name: str, upstream: UpstreamSettings, settings: LegacySettings) -> bool:
+    server = Server(upstream, settings, mount, is_shared=True)
     try:
         with suppress(TimeoutError, UpstreamFault, RpcError):
             async with asyncio.timeout(LOOK_SECONDS):

@@ -1,0 +1,31 @@
+"""What an operator can tell of servers on stdio, and what those inherit."""
+
+import logging
+import sys
+
+import pytest
+
+from adapters.legacy.settings import LegacySettings
+from gateway.app.gateway import Gateway
+from tests.support.wire import Client
+
+HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
+
+
+def python(script, **keys):
+    return {"command": [sys.executable, "-S", "-c", script], **keys}
+
+
+def gateway_with(**keys):
+    return Gateway(LegacySettings.model_validate({"listen": "127.0.0.1:0", **keys}))
+
+
+@pytest.mark.parametrize("era", ["modern", "legacy"])
+async def test_each_line_that_a_child_writes_is_logged_with_its_mount(caplog, era):
+    caplog.set_level(logging.INFO, "eragate")
+    servers = {name: python(f"print('{name} starts'); exit('{name} fails')", era=era) for name in "ab"}
+    async with gateway_with(servers=servers) as gateway:
+        for name in servers:
+            async with Client(f"{gateway.front.url}/{name}/mcp") as client:
+                await client.request("initialize", HELLO).error()
+            assert {f"server {name}: {name} starts", f"server {name}: {name} fails"} <= set(caplog.messages)
