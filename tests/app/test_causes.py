@@ -179,7 +179,8 @@ async def test_a_wrong_path_is_not_called_a_legacy_server_and_a_handshake_says_w
                 page = await admin(gateway, "/")
                 assert "Correct the path in the upstream" in page
                 assert cells(page, "Calls") == cells(page, "Errors") == ["1", "1"]
-                assert sorted(cells(page, "Mount")) == ["down", "typo"]
+                assert sorted(cells(page, "Mount")) == ["down", "down", "typo"]
+                assert "era probe of down" in cells(page, "Request")
                 assert "1 more request failed while connecting" in await admin(gateway, "/?mount=down")
     typo, down = (json.loads(line) for line in gateway.log.splitlines() if '"initialize"' in line)
     assert "HTTP 404" in typo["cause"] and "check the path" in typo["cause"]

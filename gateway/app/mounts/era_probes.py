@@ -9,6 +9,7 @@ from itertools import count
 from gateway.app.mounts.members import Member
 from gateway.background import BackgroundTasks
 from gateway.backoff import Backoff
+from gateway.migration.history import History
 from gateway.protocol.errors import RpcError
 from gateway.upstream.probe import Era
 from gateway.upstream.seam import Caller, Challenge, NotSent, UpstreamFault
@@ -19,9 +20,13 @@ _PROBES = Backoff(0.5, 30)
 
 
 class Prober:
-    """Probes the members of one mount, and calls `found` whenever the era of one has changed."""
+    """Probes the members of one mount, and calls `found` whenever the era of one has changed.
 
-    def __init__(self, members: Collection[Member], found: Callable[[], None]) -> None:
+    A background probe that fails is noted in `history`, so that the status page says why an era is unknown.
+    """
+
+    def __init__(self, members: Collection[Member], history: History, found: Callable[[], None]) -> None:
+        self._history = history
         self._members = members
         self._found = found
         self._probing = {member.name: BackgroundTasks() for member in members}
@@ -64,7 +69,7 @@ class Prober:
         return next((other for other in self._members if other.era == era and other is not member), None)
 
     async def _keep_probing(self, member: Member) -> None:
-        told = None
+        logged = None
         for failures in count(1):
             try:
                 return await self.probe(member, Caller())
@@ -78,10 +83,14 @@ class Prober:
                         *(member.name, fault.status),
                     )
                     break
-                if told != str(fault):
-                    told = str(fault)
+                history = self._history
+                history.failures.add(str(fault), "eragate", f"era probe of {member.name}", history.clock())
+                if logged != str(fault):
+                    logged = str(fault)
                     log.warning(
-                        "The era of upstream %s is unknown, and it will be asked again: %s", member.name, told
+                        "The era of upstream %s is unknown, and it will be asked again: %s",
+                        member.name,
+                        logged,
                     )
             await asyncio.sleep(_PROBES.seconds(failures))
             if member.era:

@@ -115,7 +115,7 @@ class Mount:
         self._ways = self._open_ways()
         self._listens: RoutedListens = previous._listens if previous else RoutedListens()
         self._was_tripped = False
-        self._prober = Prober(self.members.values(), self._era_found)
+        self._prober = Prober(self.members.values(), self.history, self._era_found)
         self._successor: Mount | None = None
 
     def start(self) -> None:
