@@ -1,8 +1,11 @@
 import re
 import socket
+import sys
 
 import pytest
 
+from gateway.app.commands.check.location import location_of
+from gateway.settings.models import UpstreamSettings
 from tests.adapters.legacy.relay_peer import LegacyServer
 from tests.support.peers import ROOT, sdk1_python
 from tests.support.processes import ERAGATE, run, server_process
@@ -122,6 +125,29 @@ async def test_a_server_that_is_a_command_is_checked_too(check):
     status, output = await check("--", ERAGATE, "notes", "--stdio")
     assert status == 0, output
     assert "identity: shared" in output and "    notes_delete\n" in output
+
+
+async def test_a_command_is_shown_with_its_script_and_without_its_secret(check, tmp_path):
+    (tmp_path / "shop.py").write_text("")
+    _, output = await check("--", sys.executable, "shop.py", "--key", SECRET)
+    assert f": {sys.executable} shop.py ...\n" in output
+
+
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        (f"python3.12 -m shop {SECRET}", "python3.12 -m shop ..."),
+        (f"npx.cmd -y @acme/files@1.2 --key={SECRET} data", "npx.cmd -y @acme/files@1.2 ... data"),
+        (f"uv --directory data run shop -m {SECRET}", "uv ... data ..."),
+        (f"uvx git+https://me:{SECRET}@localhost/shop", "uvx ..."),
+        (f"python -c {SECRET}", "python ..."),
+        (f"./shop {SECRET}", "./shop ..."),
+        ("./shop", "./shop"),
+    ],
+)
+def test_only_paths_and_what_a_launcher_runs_are_shown_of_a_command(tmp_path, command, shown):
+    (tmp_path / "data").mkdir()
+    assert location_of(UpstreamSettings(command=command.split(), cwd=tmp_path)) == shown
 
 
 TOKENS = '[auth]\nmode = "tokens"\ntokens_env = { alice = "TOKEN" }'

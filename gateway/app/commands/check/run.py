@@ -6,6 +6,7 @@ import logging
 from adapters.legacy.settings import LegacySettings
 from gateway.app.commands.check.inspection import CheckReport, Inspection, report_calls
 from gateway.app.commands.check.lifting import report_lifting
+from gateway.app.commands.check.location import location_of
 from gateway.app.commands.served_settings import Served
 from gateway.app.generation import Generation
 from gateway.app.mounts.members import Member
@@ -115,9 +116,9 @@ async def _check_upstream(
     mount: str, name: str, settings: LegacySettings, caller: Caller, report: CheckReport
 ) -> str | None:
     upstream = settings.upstreams[name]
-    # A query or an argument may hold a secret.
-    location = upstream.url.partition("?")[0] if upstream.url else upstream.command[0]
-    report.heading(f"Upstream {name}{mount and f' on {mount_path(mount)}{MCP_PATH}'}: {location}")
+    report.heading(
+        f"Upstream {name}{mount and f' on {mount_path(mount)}{MCP_PATH}'}: {location_of(upstream)}"
+    )
     server = Server(for_check(upstream, caller), settings, mount, is_shared=True)
     report.line(f"identity: {server.identity}")
     if server.sign_in and not upstream.login:
