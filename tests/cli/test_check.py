@@ -1,3 +1,4 @@
+import asyncio
 import re
 import socket
 import sys
@@ -112,6 +113,17 @@ async def test_a_wrong_path_is_not_taken_for_a_legacy_server_and_a_real_one_is_l
         assert (status, "HTTP 404" in output, "era: legacy" in output) == (1, True, False)
         assert (await check("--upstream", old.url))[0] == 0
     assert [each.kind for each in old.received] == ["server/discover", "initialize", "DELETE"]
+
+
+async def test_with_lift_it_says_of_each_era_of_client_how_it_is_served(check):
+    async with LegacyServer() as old:
+        checking = asyncio.create_task(check("--lift", "--upstream", old.url))
+        (await old.next("GET")).reply(405)
+        (await old.next("tools/list")).reply(result={"tools": []})
+        status, output = await checking
+    assert status == 0, output
+    assert "  Legacy clients are relayed to it, with their messages unchanged.\n" in output
+    assert "  2026-07-28 clients are lifted: the gateway translates for them. They lose:\n" in output
 
 
 async def test_a_rule_on_a_principal_that_nobody_verifies_is_a_problem(check):

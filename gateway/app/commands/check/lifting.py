@@ -31,7 +31,7 @@ async def report_lifting(
     except (UpstreamFault, TimeoutError) as fault:
         report.problem(f"It cannot be lifted: {str(fault) or f'no answer within {PROBE_SECONDS} s'}")
         return
-    report.line(f"{MODERN_VERSION} clients are lifted. They lose:")
+    report.line(f"{MODERN_VERSION} clients are lifted: the gateway translates for them. They lose:")
     for loss in losses(greeting, tools, member.server.children is not None):
         report.line(loss, 2)
 

@@ -169,7 +169,7 @@ async def _check_legacy(
             report.line("The url must be an MCP endpoint, whose path is often /mcp or /sse.")
         return None
     report.line(f"era: legacy, up to {load(result['protocolVersion'])}")
-    report.line("Its sessions are relayed as they are, so nothing is reshaped.")
+    report.line("Legacy clients are relayed to it, with their messages unchanged.")
     if member.server.children:
         report.line(f"Each session gets a child process, up to limits.children ({settings.limits.children}).")
         if settings.roots.allow is None:
