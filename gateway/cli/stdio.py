@@ -1,5 +1,6 @@
 """`eragate stdio`: the gateway, for a desktop client that launches its servers."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -14,6 +15,8 @@ from gateway.cli import flags
 from gateway.settings.loading import load_settings, upstream_flags
 from gateway.settings.models import CannotRun, read_secret
 from gateway.telemetry.logs import configure_logging
+
+log = logging.getLogger("eragate")
 
 _HEADER = re.compile(r"\s*([!#$%&'*+.^_`|~0-9A-Za-z-]+)\s*:(.*)", re.DOTALL)
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
@@ -53,6 +56,11 @@ def command(
     for name, variable in (_split("--header-env", text) for text in header_env):
         headers[name] = read_secret(variable) or ""
     configure_logging(settings.log)
+    if any(each.lift for each in upstreams.values()):
+        log.warning(
+            "lift = true has no effect here: eragate stdio serves only clients that send initialize. "
+            "For a 2026-07-28 client, run eragate serve --lift and give the client its URL"
+        )
     run(serve_one_client(settings, headers))
 
 
