@@ -167,6 +167,8 @@ class LegacySettings(Settings):
         """The variables that hold the gateway's own secrets, which a child process must not inherit."""
         whole = self._whole or self
         names = {whole.store_password_env, whole.auth.task_key_env, *whole.auth.tokens_env.values()}
+        if whole.fronts_notes:
+            names |= {*whole.notes.tokens_env.values()}
         mounted = (each for mount in whole.servers.values() for each in mount.upstreams.values())
         for upstream in (*whole.upstreams.values(), *whole.servers.values(), *mounted):
             names |= {upstream.token_env, upstream.oauth.client_secret_env, *upstream.headers_env.values()}

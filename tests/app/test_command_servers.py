@@ -15,7 +15,7 @@ HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"na
 
 
 def python(script, **keys):
-    return {"command": [sys.executable, "-S", "-c", script], **keys}
+    return {"command": [sys.executable, "-c", script], **keys}
 
 
 def gateway_with(**keys):
@@ -42,3 +42,15 @@ async def test_the_status_page_says_why_a_command_has_no_era_before_any_client_h
                 page = await (await http.get(gateway.admin_url + path)).text()
                 assert "era unknown" in page and "era probe of git" in page
                 assert "process exited with status 7" in page and "my secret" not in page
+
+
+async def test_a_child_does_not_inherit_the_tokens_of_the_notes_handler_beside_it(caplog, monkeypatch):
+    caplog.set_level(logging.INFO, "eragate")
+    monkeypatch.setenv("ALICE_TOKEN", "alice's token for her notes")
+    nosy = python("import os; exit(f'it is {os.getenv(\"ALICE_TOKEN\")}')", era="legacy")
+    async with (
+        gateway_with(servers={"nosy": nosy}, notes={"tokens_env": {"alice": "ALICE_TOKEN"}}) as gateway,
+        Client(f"{gateway.front.url}/nosy/mcp") as client,
+    ):
+        await client.request("initialize", HELLO).error()
+    assert "server nosy: it is None" in caplog.messages
