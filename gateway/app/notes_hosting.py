@@ -1,20 +1,10 @@
-"""Opening the notes handler and serving its pages, for every command that runs it."""
+"""Opening the notes handler from its settings, for every command that runs it."""
 
 import sqlite3
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from gateway.front.auth.gate import BEARER
-from gateway.front.entrance import fixed_entrance
-from gateway.front.server import Front
 from gateway.notes import NotesHandler
-from gateway.settings.models import (
-    Address,
-    CannotRun,
-    Notes,
-    Settings,
-    read_secret,
-)
+from gateway.settings.models import CannotRun, Notes, read_secret
 
 
 def open_notes(settings: Notes) -> NotesHandler:
@@ -28,21 +18,5 @@ def open_notes(settings: Notes) -> NotesHandler:
 
 
 def token_in(variable: str) -> str:
-    """One variable may serve `--header-env` too, which needs the scheme."""
+    """The token in a variable, without the "Bearer " that it needs if `--header-env` reads it too."""
     return (read_secret(variable) or "").removeprefix(BEARER)
-
-
-def loopback_pages(handler: NotesHandler) -> AbstractAsyncContextManager[None]:
-    """Beside stdio the set-up page still needs HTTP, but only for a browser on this machine."""
-    return started(Front(fixed_entrance(Settings(listen=Address("127.0.0.1", 0)))), handler)
-
-
-@asynccontextmanager
-async def started(front: Front, handler: NotesHandler) -> AsyncIterator[None]:
-    front.add_pages(handler.routes())
-    try:
-        await front.start()
-        handler.base_url = front.base_url
-        yield
-    finally:
-        await front.close()

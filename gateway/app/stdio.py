@@ -8,11 +8,12 @@ from adapters.legacy.settings import LegacySettings
 from adapters.legacy.transports.connection import ClientConnection
 from adapters.legacy.transports.stdio import serve_stdio
 from gateway.app.commands.event_loop import first_of
+from gateway.app.commands.personal_sign_in import for_one_person
 from gateway.app.commands.stdio.host import Host
 from gateway.app.commands.stdio.sign_in_lobby import Lobby
 from gateway.app.core import Core
 from gateway.app.mounts.asking import ask_for_one_client
-from gateway.app.mounts.signing_in import for_one_person, sign_in_of
+from gateway.app.mounts.signing_in import sign_in_of
 from gateway.front.auth.gate import Gate
 from gateway.front.entrance import fixed_entrance
 from gateway.front.http import Refusal

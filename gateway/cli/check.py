@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from gateway.app.commands.check.inspection import CheckReport
+from gateway.app.commands.check.report import CheckReport
 from gateway.app.commands.check.run import check
 from gateway.app.commands.event_loop import run
 from gateway.app.commands.served_settings import read_served

@@ -6,8 +6,7 @@ from contextlib import ExitStack
 from adapters.legacy.lift.pool import SessionPool
 from adapters.legacy.lift.session import LiftedSession
 from adapters.legacy.reshape.payloads import NULL
-from adapters.legacy.servers.http import own_request
-from adapters.legacy.servers.link import SessionLost
+from adapters.legacy.servers.link import SessionLost, own_request
 from adapters.legacy.settings import LegacyLimits
 from gateway.protocol.envelope import ACKNOWLEDGED
 from gateway.protocol.errors import INVALID_PARAMS, RpcError

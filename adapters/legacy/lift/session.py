@@ -12,8 +12,7 @@ from adapters.legacy.reshape.payloads import NULL
 from adapters.legacy.reshape.questions import ELICIT, ROOTS
 from adapters.legacy.reshape.versions import MCP_2025_06_18
 from adapters.legacy.servers import handshake
-from adapters.legacy.servers.http import own_request
-from adapters.legacy.servers.link import Cursor, Link, ServerSession, SessionLost, is_question
+from adapters.legacy.servers.link import Cursor, Link, ServerSession, SessionLost, is_question, own_request
 from gateway.background import BackgroundTasks, is_set_within
 from gateway.protocol.envelope import PROGRESS_TOKEN
 from gateway.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, RpcError, error

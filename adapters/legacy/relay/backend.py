@@ -20,7 +20,6 @@ from adapters.legacy.calls.call import Call
 from adapters.legacy.reshape.handshake import client_capabilities
 from adapters.legacy.reshape.payloads import NULL, as_object
 from adapters.legacy.servers import handshake
-from adapters.legacy.servers.http import own_request
 from adapters.legacy.servers.link import (
     Cursor,
     Deliver,
@@ -29,6 +28,7 @@ from adapters.legacy.servers.link import (
     SessionLost,
     discard,
     is_question,
+    own_request,
 )
 from adapters.legacy.servers.roots import RootsFilter
 from adapters.legacy.sessions.envelope import envelope_of, own_meta

@@ -11,8 +11,7 @@ from time import monotonic
 
 from adapters.legacy.servers.handshake import PLAIN_PARAMS, try_session
 from adapters.legacy.servers.held import HeldLink
-from adapters.legacy.servers.http import own_request
-from adapters.legacy.servers.link import ServerSession, discard
+from adapters.legacy.servers.link import ServerSession, discard, own_request
 from adapters.legacy.servers.pipe import OpenPipe
 from adapters.legacy.settings import LegacyLimits
 from gateway.protocol.envelope import envelope

@@ -4,8 +4,7 @@ from contextlib import suppress
 
 from adapters.legacy.reshape.payloads import NULL
 from adapters.legacy.reshape.versions import FEATURES, MCP_2025_11_25
-from adapters.legacy.servers.http import own_request
-from adapters.legacy.servers.link import Link, ServerSession
+from adapters.legacy.servers.link import Link, ServerSession, own_request
 from gateway.compare.wire import CLIENT_INFO
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError, ServerRefusal
 from gateway.protocol.jsonrpc import Fields, Message, Response, fields, load

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import re
-import secrets
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
@@ -12,10 +11,18 @@ from aiohttp import ClientResponse
 
 from adapters.legacy.servers.access import HttpAccess
 from adapters.legacy.servers.cookies import add_cookies, keep_cookies
-from adapters.legacy.servers.link import Cursor, Deliver, ServerSession, SessionLost, discard, is_question
+from adapters.legacy.servers.link import (
+    Cursor,
+    Deliver,
+    ServerSession,
+    SessionLost,
+    discard,
+    is_question,
+    own_request,
+)
 from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON, VERSION_HEADER
-from gateway.protocol.jsonrpc import Fields, Malformed, Message, Response, decode, encode, split_batch
+from gateway.protocol.jsonrpc import Malformed, Message, Response, decode, encode, split_batch
 from gateway.settings.models import Limits
 from gateway.upstream.connection import unanswered
 from gateway.upstream.replies import is_event_stream
@@ -29,11 +36,6 @@ SESSION_HEADER = "Mcp-Session-Id"
 
 _NO_SESSION = re.compile(rb"session|not initiali[sz]ed", re.IGNORECASE)
 _REFUSAL_BYTES = 4096
-
-
-def own_request(method: str, params: Fields | None = None) -> Message:
-    """A request of the gateway's own."""
-    return Message("2.0", secrets.token_hex(8), method, params)
 
 
 def messages_in(event: sse.Event) -> list[Message]:

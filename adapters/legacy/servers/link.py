@@ -1,12 +1,13 @@
 """LEGACY: what every way of reaching an old server offers."""
 
 import asyncio
+import secrets
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from gateway.backoff import Backoff
-from gateway.protocol.jsonrpc import Message, Response
+from gateway.protocol.jsonrpc import Fields, Message, Response
 from gateway.upstream.seam import Caller, Challenge
 
 REOPEN_BACKOFF = Backoff(first_seconds=0.05, longest_seconds=30)
@@ -19,6 +20,11 @@ Deliver = Callable[[Message], Awaitable[None]]
 
 async def discard(message: Message) -> None:
     """A `Deliver` for when there is no client to hear."""
+
+
+def own_request(method: str, params: Fields | None = None) -> Message:
+    """A request that the gateway makes for itself, under a random id."""
+    return Message("2.0", secrets.token_hex(8), method, params)
 
 
 def is_question(message: Message) -> bool:

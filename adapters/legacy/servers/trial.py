@@ -1,8 +1,7 @@
 """LEGACY: putting a trial of credentials to an old server."""
 
 from adapters.legacy.servers import handshake
-from adapters.legacy.servers.http import own_request
-from adapters.legacy.servers.link import Link, discard
+from adapters.legacy.servers.link import Link, discard, own_request
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Response
 from gateway.upstream.proofs import DISCOVER

@@ -20,7 +20,7 @@ from adapters.legacy.reshape.versions import MCP_2025_11_25, REVISIONS
 from gateway.app.commands.client_wires import ChildWire, legacy_client, probe_child
 from gateway.app.commands.event_loop import run
 from gateway.app.commands.loopback_servers import gateway_to, modern_server
-from gateway.app.mounts.signing_in import stored_authorization
+from gateway.app.commands.personal_sign_in import stored_authorization
 from gateway.app.notes_hosting import open_notes
 from gateway.compare import page, paths, terminal
 from gateway.compare.arm import Arm, ArmTarget

@@ -3,11 +3,12 @@
 import asyncio
 import logging
 import signal
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 from pydantic import Field, model_validator
 
-from gateway.app.notes_hosting import loopback_pages, open_notes, started
+from gateway.app.notes_hosting import open_notes
 from gateway.background import until
 from gateway.front.auth.gate import BEARER, Gate
 from gateway.front.auth.sites import MCP_PATH
@@ -74,7 +75,7 @@ async def _serve_http(handler: NotesHandler, settings: Settings) -> None:
     front = Front(fixed_entrance(settings))
     endpoint = ModernEndpoint(front, lambda *_: ("notes", handler), call_logger(settings.log))
     front.route("POST", MCP_PATH, endpoint.post)
-    async with started(front, handler):
+    async with _listening(front, handler):
         log.info("listening on %s%s", front.url, MCP_PATH)
         try:
             await asyncio.Future()
@@ -91,7 +92,21 @@ async def _serve_stdio(handler: NotesHandler, settings: Settings, token: str | N
         raise CannotRun(f"--token-env: {refusal}") from None
     async with AsyncExitStack() as stack:
         if settings.notes.export_folder:
-            await stack.enter_async_context(loopback_pages(handler))
+            # The set-up page still needs HTTP, but only for a browser on this machine.
+            pages = Front(fixed_entrance(Settings(listen=Address("127.0.0.1", 0))))
+            await stack.enter_async_context(_listening(pages, handler))
         server = StdioServer(handler, caller, settings.limits)
         stack.push_async_callback(server.close)
         await server.serve()
+
+
+@asynccontextmanager
+async def _listening(front: Front, handler: NotesHandler) -> AsyncIterator[None]:
+    """Within this block `front` listens, and serves the handler's pages too."""
+    front.add_pages(handler.routes())
+    try:
+        await front.start()
+        handler.base_url = front.base_url
+        yield
+    finally:
+        await front.close()

@@ -4,15 +4,16 @@ import asyncio
 import logging
 
 from adapters.legacy.settings import LegacySettings
-from gateway.app.commands.check.inspection import CheckReport, Inspection, report_calls
+from gateway.app.commands.check.inspection import Inspection, report_calls
 from gateway.app.commands.check.lifting import report_lifting
 from gateway.app.commands.check.location import location_of
+from gateway.app.commands.check.report import CheckReport
+from gateway.app.commands.personal_sign_in import for_check
 from gateway.app.commands.served_settings import Served
 from gateway.app.generation import Generation
 from gateway.app.mounts.members import Member
 from gateway.app.mounts.mount import Surroundings
 from gateway.app.mounts.opened_server import Server
-from gateway.app.mounts.signing_in import for_check
 from gateway.app.notes_hosting import open_notes
 from gateway.app.several_processes import check_sharing, why_not_held
 from gateway.ask.desk import QuestionDesk
