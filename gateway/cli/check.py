@@ -15,13 +15,13 @@ from gateway.upstream.seam import Caller
 
 
 @click.command("check", short_help="Check the settings and the servers.")
-@click.option("--upstream", metavar="URL", help="The server. Without it or a COMMAND: the notes handler.")
+@flags.upstream
 @flags.servers
 @flags.lift
 @click.option("--config", metavar="FILE", type=Path, help="TOML settings.")
 @click.option("--token-env", metavar="VARIABLE", help="The variable that holds a caller's bearer token.")
 @click.option("--principal", metavar="NAME", help='Whom to call as, with identity = "header".')
-@click.argument("server_command", metavar="[-- COMMAND...]", nargs=-1)
+@flags.server_command
 def command(
     upstream: str | None,
     servers_file: str | None,

@@ -13,6 +13,10 @@ from gateway.settings.models import AskMode, CannotRun, UpstreamSettings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+upstream = click.option(
+    "--upstream", metavar="URL", help="The server. Without it or a COMMAND: the notes handler."
+)
+server_command = click.argument("server_command", metavar="[-- COMMAND...]", nargs=-1)
 ask = click.option(
     "--ask",
     type=click.Choice(get_args(AskMode)),

@@ -8,10 +8,7 @@ from gateway.app.commands.event_loop import run
 from gateway.app.commands.notes import NotesSettings, serve_notes
 from gateway.app.notes_hosting import token_in
 from gateway.settings.loading import load_settings
-from gateway.settings.models import (
-    CannotRun,
-    Settings,
-)
+from gateway.settings.models import CannotRun, Settings
 from gateway.telemetry.logs import configure_logging
 
 

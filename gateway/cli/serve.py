@@ -13,7 +13,7 @@ from gateway.telemetry.logs import configure_logging
 
 
 @click.command("serve")
-@click.option("--upstream", metavar="URL", help="The server. Without it or a COMMAND: the notes handler.")
+@flags.upstream
 @flags.servers
 @click.option("--config", metavar="FILE", type=Path, help="TOML settings. SIGHUP reads them again.")
 @click.option("--listen", metavar="HOST:PORT", help="Where to serve HTTP.  [default: 127.0.0.1:8080]")
@@ -25,7 +25,7 @@ from gateway.telemetry.logs import configure_logging
 @flags.ask
 @flags.lift
 @flags.record
-@click.argument("server_command", metavar="[-- COMMAND...]", nargs=-1)
+@flags.server_command
 def command(
     upstream: str | None,
     config: Path | None,
@@ -36,7 +36,6 @@ def command(
     **keys: object,
 ) -> None:
     """Serve clients of both eras on one URL."""
-
     given = keys | {"ask": {"mode": ask}, "log": {"trace": trace}} | upstream_flags(upstream, server_command)
     served = read_served(config, given, lift)
     configure_logging(served.settings.log)

@@ -23,7 +23,7 @@ _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 
 
 @click.command("stdio")
-@click.option("--upstream", metavar="URL", help="The server. Without it or a COMMAND: the notes handler.")
+@flags.upstream
 @click.option("--config", metavar="FILE", type=Path, help="TOML settings.")
 @click.option("--header", metavar="NAME:VALUE", multiple=True, help="A header for the server.")
 @click.option("--header-env", metavar="NAME:VARIABLE", multiple=True, help="The same, for a secret value.")
@@ -31,7 +31,7 @@ _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 @flags.ask
 @flags.record
 @flags.oauth
-@click.argument("server_command", metavar="[-- COMMAND...]", nargs=-1)
+@flags.server_command
 def command(
     upstream: str | None,
     config: Path | None,

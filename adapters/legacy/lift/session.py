@@ -27,8 +27,6 @@ KEEP_SECONDS = 2
 GOODBYE_SECONDS = 5
 LOG = "notifications/message"
 
-_NO_STREAM = (200, 204, 400, 404, 405, 406)
-
 
 class Hearer(Protocol):
     """A running call, as its session sees it."""
@@ -181,9 +179,7 @@ class LiftedSession:
                 if isinstance(fault, SessionLost) or (fault.status == 401 and settled.is_set()):
                     self._lost(self)
                     return
-                if fault.status == 400 and cursor.event_id:
-                    cursor.event_id = None  # The server has forgotten that event.
-                elif fault.status in _NO_STREAM:
+                if not cursor.may_reopen_after(fault):
                     return
             finally:
                 settled.set()

@@ -271,9 +271,7 @@ class Relay:
         except UpstreamFault as fault:
             if isinstance(fault, Challenge) and fault.status == 401:
                 session.note_refusal(caller)
-            if fault.status == 400 and cursor.event_id:
-                cursor.event_id = None  # The server has forgotten that event.
-            elif fault.status in (200, 204, 400, 404, 405, 406):
+            if not cursor.may_reopen_after(fault):
                 return False
         cursor.failures = 0 if time() - began > OPENING_SECONDS else cursor.failures + 1
         return True

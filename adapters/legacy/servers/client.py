@@ -5,6 +5,7 @@ from contextlib import suppress
 from itertools import count
 from typing import Any
 
+from adapters.legacy.reshape.questions import ELICIT, ROOTS, SAMPLE
 from adapters.legacy.reshape.versions import FEATURES, MCP_2025_06_18, MCP_2025_11_25
 from adapters.legacy.servers import handshake
 from adapters.legacy.servers.link import Cursor, Link, ServerSession, is_question
@@ -15,7 +16,6 @@ from gateway.protocol.jsonrpc import Message, Response, fields
 from gateway.settings.models import CannotRun
 from gateway.upstream.seam import Caller, UpstreamFault
 
-_QUESTIONS = ("roots/list", "elicitation/create", "sampling/createMessage")
 _STREAM_SECONDS = 1
 """Some servers hold back a stream's headers until they have something to say."""
 _GOODBYE_SECONDS = 2
@@ -94,7 +94,7 @@ class LegacyClient:
     async def _reply_to(self, request: Message) -> Response:
         if request.method == "ping":
             return Response({})
-        if request.method in _QUESTIONS and self._answer:
+        if request.method in (ROOTS, ELICIT, SAMPLE) and self._answer:
             return Response(fields(**await self._answer(request.method, opened(request.params))))
         return Response(error=error(METHOD_NOT_FOUND, "Method not found"))
 

@@ -8,11 +8,14 @@ from typing import Protocol
 
 from gateway.backoff import Backoff
 from gateway.protocol.jsonrpc import Fields, Message, Response
-from gateway.upstream.seam import Caller, Challenge
+from gateway.upstream.seam import Caller, Challenge, UpstreamFault
 
 REOPEN_BACKOFF = Backoff(first_seconds=0.05, longest_seconds=30)
 HELD = "held "
 """Starts the id of a held session. A server's own id has no space (2025-11-25, basic/transports)."""
+
+_NO_STREAM = (200, 204, 400, 404, 405, 406)
+"""The statuses with which servers answer a GET when they offer no stream."""
 
 Deliver = Callable[[Message], Awaitable[None]]
 """Takes the server's own requests and notifications."""
@@ -59,6 +62,13 @@ class Cursor:
     event_id: str | None = None
     retry_seconds: float = 0
     failures: int = 0
+
+    def may_reopen_after(self, fault: UpstreamFault) -> bool:
+        """False if the server offers no stream. If it has forgotten the last event, the cursor does too."""
+        if fault.status == 400 and self.event_id:
+            self.event_id = None
+            return True
+        return fault.status not in _NO_STREAM
 
     async def pause(self) -> None:
         """Wait before reopening the stream: as long as the server asked, or longer after failures."""

@@ -1,6 +1,5 @@
 """One comparison from start to end: set up both arms, run the study, and write the reports."""
 
-import io
 import shlex
 import sys
 from collections.abc import AsyncIterator, Sequence
@@ -64,8 +63,6 @@ def compare(asked: ComparisonOptions) -> bool:
     """Whether both arms behave the same."""
     _check(asked, asked.json_file, asked.html_file)
     findings = run(_study(asked))
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # Servers write more than a code page holds.
     terminal.show(findings, Console(stderr=_STDOUT in (asked.json_file, asked.html_file), highlight=False))
     if asked.json_file:
         _write(asked.json_file, msgspec.json.format(encode(findings)) + b"\n")

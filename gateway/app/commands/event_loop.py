@@ -37,6 +37,11 @@ def signals() -> asyncio.Queue[int]:
     return received
 
 
+async def until_stop_signal(received: asyncio.Queue[int]) -> None:
+    while await received.get() not in STOP_SIGNALS:
+        pass
+
+
 async def first_of(*rivals: Awaitable[object]) -> None:
     """Wait until one of them ends, and cancel the others."""
     tasks = [asyncio.ensure_future(each) for each in rivals]

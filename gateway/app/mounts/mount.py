@@ -105,7 +105,6 @@ class Mount:
             for server in self._servers.values()
         }
         """Each server's stack, inside the recorder if there is one. It knows the rounds that are open."""
-        self._is_shared = surroundings.is_shared
         policy = RootsPolicy(settings.roots)
         self._backends = {name: self._backend(name, server, policy) for name, server in self._servers.items()}
         if taps := surroundings.taps:

@@ -99,7 +99,7 @@ def _validate(served: Served, report: CheckReport, notes: Upstream | None) -> No
     report.heading("Settings")
     report.line(f"valid; auth.mode is {settings.auth.mode}")
     for warning in served.warnings:
-        report.line(f"Warning: {warning}", fg="yellow")
+        report.warning(warning)
     for name, reason in served.failed.items():
         report.problem(f"server {name!r} cannot be served: {reason}")
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from gateway.app.commands.event_loop import STOP_SIGNALS, first_of, signals
+from gateway.app.commands.event_loop import STOP_SIGNALS, first_of, signals, until_stop_signal
 from gateway.app.commands.serve.held_sessions import refuse_held_sessions
 from gateway.app.commands.serve.supervisor import Supervisor
 from gateway.app.commands.served_settings import Served
@@ -41,7 +41,7 @@ async def serve(served: Served, read_again: Callable[[], Served]) -> None:
                 _announce(gateway, [name for name in mounts if name not in earlier])
                 log.info("Reloaded the settings")
         log.info("Draining; another signal stops at once")
-        await first_of(gateway.drain(), _until_stopped(received))
+        await first_of(gateway.drain(), until_stop_signal(received))
 
 
 def _announce(gateway: Gateway | Supervisor, mounts: list[str]) -> None:
@@ -49,8 +49,3 @@ def _announce(gateway: Gateway | Supervisor, mounts: list[str]) -> None:
         if gateway.ws_url:
             log.info("listening on %s%s", gateway.ws_url, name and mount_path(name) + MCP_PATH)
         log.info("listening on %s", gateway.url.removesuffix(MCP_PATH) + mount_path(name) + MCP_PATH)
-
-
-async def _until_stopped(received: asyncio.Queue[int]) -> None:
-    while await received.get() not in STOP_SIGNALS:
-        pass

@@ -7,7 +7,7 @@ import socket
 from contextlib import suppress
 from typing import Any, Self
 
-from gateway.app.commands.event_loop import STOP_SIGNALS, run, signals
+from gateway.app.commands.event_loop import STOP_SIGNALS, first_of, run, signals, until_stop_signal
 from gateway.app.gateway import Gateway
 from gateway.settings.models import CannotRun
 from gateway.telemetry.logs import configure_logging
@@ -54,11 +54,7 @@ async def _work() -> None:
         async with Gateway(settings) as gateway:
             metrics = gateway.measure() if is_measured else None
             channel.send((gateway.url, gateway.ws_url))
-            racing = [_obey(channel, gateway, metrics, received), _drain_when_told(gateway, received)]
-            tasks = [asyncio.create_task(each) for each in racing]
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in tasks:
-                task.cancel()
+            await first_of(_obey(channel, gateway, metrics, received), _drain_when_told(gateway, received))
     except CannotRun as problem:
         channel.send(problem)
         with suppress(EOFError):
@@ -96,8 +92,7 @@ async def _obey(
 
 async def _drain_when_told(gateway: Gateway, received: asyncio.Queue[int]) -> None:
     """A terminal signals the whole process group, so a second signal here means nothing more."""
-    while await received.get() not in STOP_SIGNALS:
-        pass
+    await until_stop_signal(received)
     await gateway.drain()
 
 
