@@ -90,11 +90,11 @@ class MountSettings(UpstreamKeys):
 
     @property
     def names_server(self) -> bool:
-        """If not, its keys are for the entry of its name in `servers_file`."""
+        """Whether the table names a server. If not, it adds to the entry of its name in `servers_file`."""
         return bool(self.url or self.command or self.upstreams)
 
     def upstreams_as(self, name: str) -> dict[str, UpstreamSettings]:
-        """`name` is for the one upstream of the short form."""
+        """The mount's upstreams. If the table gives the keys of just one, that is called `name`."""
         own = {key: getattr(self, key) for key in UpstreamKeys.model_fields}
         return self.upstreams or {name: UpstreamSettings.model_construct(**own)}
 
@@ -107,6 +107,7 @@ def _mount_name(name: str) -> str:
 
 
 def _over(defaults: S, own: S) -> S:
+    """`defaults`, with the keys that `own` was given in their place."""
     return defaults.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
 
 
@@ -133,6 +134,7 @@ class LegacySettings(Settings):
         )
 
     def mounts(self) -> dict[str, Self]:
+        """The settings as each mount sees them, by its name. That of `/mcp` is empty."""
         mounts = {
             name: self._of_mount(name, mount) for name, mount in self.servers.items() if mount.names_server
         }

@@ -43,7 +43,8 @@ NEED_RESTART = (
     "log",
     "record",
 )
-_LAST_WORDS_SECONDS = 1
+_GOODBYE_SECONDS = 1
+"""How long a stop waits for servers to be told that their sessions and calls have ended."""
 
 
 def keep_fixed(running: LegacySettings, wanted: LegacySettings) -> LegacySettings:
@@ -102,7 +103,7 @@ class Core:
             self._start_generation()
             opened.push_async_callback(self.sessions.store.close)
             opened.push_async_callback(self.desk.close)
-            opened.push_async_callback(self.runtime.close, _LAST_WORDS_SECONDS)
+            opened.push_async_callback(self.runtime.close, _GOODBYE_SECONDS)
             opened.push_async_callback(self.end_sessions)
             await self.sessions.start()
             if self.sessions.store.shared:
@@ -119,7 +120,7 @@ class Core:
 
     def adopt(self, generation: Generation) -> None:
         """Put in force what `prepare` gave last. This cannot fail."""
-        self.reports.flush()  # They are evidence about the old settings.
+        self.reports.flush()  # The calls that have ended are evidence about the old settings.
         previous, self.generation = self.generation, generation
         for name, mount in previous.mounts.items():
             mount.stop(generation.mounts[name])
@@ -132,7 +133,7 @@ class Core:
         return [*self.desk.routes(), *(self.notes.routes() if self.notes else ())]
 
     async def end_sessions(self) -> None:
-        await self.sessions.stop(_LAST_WORDS_SECONDS)
+        await self.sessions.stop(_GOODBYE_SECONDS)
 
     def snapshot(self) -> dict[str, dict[str, Any]]:
         """The `Monitor.snapshot` of `/mcp`, and of each other mount that is served, by name."""
@@ -145,7 +146,7 @@ class Core:
 
     def note_refusal(self, report: RefusalReport) -> None:
         if not report.cause:
-            return  # Its call has been reported.
+            return  # The refusal belongs to a call, which has a report of its own.
         self._refusals.add(report)
         mounts = self.generation.mounts
         history = mounts.get(report.mount, mounts[""]).history
@@ -156,7 +157,7 @@ class Core:
             history.note("refused", reason)
 
     def _histories(self) -> dict[str, History]:
-        """Up to date with every call that has ended."""
+        """Each mount's history, brought up to date with every call that has ended."""
         self.reports.flush()
         return {name: mount.history for name, mount in self.generation.mounts.items()}
 
@@ -178,7 +179,10 @@ class Core:
 
 
 def _closed_mounts(before: Generation, after: Generation) -> set[str]:
-    """The mounts whose sessions are out of reach. A session belongs either to a principal or to a token."""
+    """The mounts whose sessions a reload must end: the removed ones, or all if `auth.mode` changes sides.
+
+    Under "forward" a session belongs to a token, and otherwise to a principal, so none outlasts that change.
+    """
     served = set(before.entrance.resources)
     if (before.settings.auth.mode == "forward") != (after.settings.auth.mode == "forward"):
         return served

@@ -23,7 +23,7 @@ from gateway.telemetry.report import Client
 from gateway.upstream.seam import Caller, Upstream
 
 _BUSY = 0.1
-"""What is taken under one address up to this part of a limit still leaves that address room in the margin."""
+"""Past this part of any limit, tokens are proved, so that callers at one address get shares of their own."""
 _LAST_ANSWERS_SECONDS = 1
 _QUIET_SECONDS = 1
 """A proxy cannot repeat a POST that it sent on a connection just as we closed it, so wait for a lull."""
@@ -168,7 +168,7 @@ class Gateway:
         await asyncio.sleep(0)  # The streams of those sessions write their ends.
 
     def measure(self) -> Metrics:
-        """Metrics of the calls from now on."""
+        """Start measuring calls and sessions, and return the metrics."""
         core = self.core
         metrics = Metrics(core.reports.flush)
         core.observers.append(metrics.observe)

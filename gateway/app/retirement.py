@@ -15,6 +15,7 @@ class OpenServers:
         self._closing = BackgroundTasks()
 
     def follow(self, generation: Generation) -> None:
+        """Take on the servers of a new generation, and retire those that it no longer names."""
         named = generation.servers()
         self._mount_names |= named
         self._waiting.cancel()  # Which sessions a server has depends on the generation.

@@ -7,7 +7,10 @@ from gateway.settings.models import CannotRun, naming_mount
 
 
 def check_sharing(settings: LegacySettings) -> None:
-    """One process asks a question and another sends the retry, so their servers need one state key."""
+    """Raise `CannotRun` for settings under which workers, or replicas on Redis, would not act as one.
+
+    One process may ask a question and another send the retry, so their servers need one state key.
+    """
     if settings.workers > 1:
         if settings.store is None:
             raise CannotRun("workers: several share their sessions through a store; add --store sessions.db")
@@ -45,7 +48,7 @@ def why_not_held(settings: LegacySettings) -> str | None:
 
 
 def _each_process(settings: LegacySettings) -> str | None:
-    """What to call one of the processes, if several may serve the same clients."""
+    """The word for one of the processes in a message. None if only one serves the clients."""
     if settings.workers > 1:
         return "worker"
     return "replica on a Redis store" if "://" in (settings.store or "") else None

@@ -1,1 +1,1 @@
-"""The commands. They wire everything, and alone may import the legacy adapter."""
+"""The flags and exit statuses of the commands. What each one does is in `gateway.app.commands`."""

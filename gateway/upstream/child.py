@@ -30,10 +30,11 @@ else:
     from gateway.upstream.tree_posix import ProcessTree
 
 STOP_SECONDS = 2
-"""How long each step gets: the end of input, then SIGTERM."""
+"""How long a child gets to exit after each step of a stop: the end of its input, then SIGTERM."""
 HURRIED_SECONDS = 0.5
-"""How long each step gets when there is no time for that."""
+"""The same, when the gateway itself is about to be killed or the stop is cancelled."""
 LAST_WORDS_SECONDS = 0.5
+"""How long a child that is ending gets to exit, and its output to arrive."""
 
 _running: set[ProcessTree] = set()
 
@@ -141,7 +142,7 @@ class ChildProcess:
         return self._errors.last_words()
 
     async def connect(self, lines: LineSplitter) -> None:
-        """A step of `start_child`."""
+        """Join the child's pipes to the event loop. Only `start_child` calls this."""
         loop, root = asyncio.get_running_loop(), self._tree.root
         threading.Thread(target=self._await_exit, args=(loop,), daemon=True).start()
         self._input, _ = await loop.connect_write_pipe(lambda: _InputPipe(self), root.stdin)

@@ -18,7 +18,7 @@ Era = Literal["modern", "legacy"]
 PROBE_SECONDS = 20
 
 _VERDICT_STATUSES = frozenset({200, 202, 204, 400, 404, 405, 406, 415, 422, None})
-"""Any other status speaks of credentials, load or health, and says nothing of the era."""
+"""The statuses that tell the era. Any other speaks of credentials, load or health."""
 
 
 class _VersionRefusal(msgspec.Struct):
@@ -30,7 +30,7 @@ class _VersionRefusal(msgspec.Struct):
 async def probe_era(
     server: Upstream, caller: Caller, doubt: Callable[[UpstreamFault], object] = lambda _: None
 ) -> Era:
-    """`doubt` gets an answer that counts as legacy, but that a wrong URL would give too."""
+    """Ask a server for its era. `doubt` gets an answer that counts as legacy, but fits a wrong URL too."""
     meta = envelope({}, {"name": "eragate", "version": version("eragate")})
     request = Request("server/discover", {}, meta, caller, fresh=True)
     try:
@@ -64,7 +64,7 @@ def era_of(response: Response) -> Era:
 
 
 def _only_older(data: Raw) -> bool:
-    """A dual-era SDK that is set to serve older versions alone refuses in the modern way."""
+    """Whether a refusal offers only legacy versions, as that of a dual-era SDK that is set to them does."""
     try:
         supported = open_as(data, _VersionRefusal).supported
     except (msgspec.ValidationError, TooManyValues):

@@ -51,7 +51,7 @@ class ProcessTree:
         _tell_watchdog()
 
     def _signal(self, number: int) -> bool:
-        """Whether the group exists. Once it is killed, its number may become another's."""
+        """Signal the group, and say whether it exists. A killed one is left alone: its id may be reused."""
         if self.root.pid in _live_groups:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.root.pid, number)

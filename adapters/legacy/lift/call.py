@@ -23,7 +23,7 @@ from gateway.upstream.seam import Caller, Notify, NotSent, OutcomeUnknown, Reque
 from gateway.upstream.wire import PROGRESS
 
 OPEN_QUESTIONS = 64
-"""The most that one call has at a time. Further ones are refused."""
+"""The most questions that one call has open at a time. Further ones are refused."""
 ROOTS_SECONDS = 0.1
 """A server that asked for roots at its start gets this long to take them in. It never says that it has."""
 
@@ -57,7 +57,7 @@ class LiftedCall:
         self._roots = roots
         self._limits = limits
         self._questions: dict[str, _OpenQuestion] = {}
-        """By their keys in `inputRequests`, which are the ids that the server gave them."""
+        """The open questions by their keys in `inputRequests`, which are the server's ids for them."""
         self._numbers = count(1)
         self._lacking: dict[str, Any] | None = None
         """What the client would have needed for a question that was refused."""
@@ -110,7 +110,7 @@ class LiftedCall:
             wanted, level = shapes.level_of(self._meta, LOG_LEVEL), shapes.level_of(params, "level")
             if self.notify and wanted <= level < len(shapes.LEVELS):
                 await self.notify(Notification(LOG, params))
-        else:
+        else:  # The server has cancelled one of its questions.
             withdrawn = params.get("requestId")
             self._questions = {
                 key: it for key, it in self._questions.items() if it.answer or raw(it.message.id) != withdrawn

@@ -19,7 +19,7 @@ from gateway.upstream.seam import Notify, OutcomeUnknown, UpstreamFault
 BEAT_SECONDS = 2
 """The process that runs a forwarded retry says this often that it is alive."""
 WAITING_NOTIFICATIONS = 256
-"""Further ones are dropped while a client is slow to read."""
+"""The most notifications that wait for a slow client. Further ones are dropped."""
 
 
 class PostOffice(Protocol):
@@ -44,7 +44,7 @@ class _Letter(msgspec.Struct, omit_defaults=True):
 
 
 class RetryForwarder:
-    """Sends the retries of others' calls, and runs those that others send for `parked`."""
+    """Sends a retry to whoever has parked its call, and runs the retries that come for `parked`."""
 
     def __init__(self, parked: ParkedCalls, post: PostOffice, store_seconds: float) -> None:
         self._parked = parked

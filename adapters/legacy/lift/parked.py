@@ -46,7 +46,7 @@ class ClientRetry(msgspec.Struct):
 
 
 def binding_of(request: Request) -> str:
-    """What a handle is bound to. A client may write the same arguments in another order."""
+    """A digest of the caller and the request, to which a handle is bound. Members may come in any order."""
     params = {name: load(value) for name, value in request.params.items() if name not in MRTR_FIELDS}
     params = {name: value for name, value in params.items() if value not in (None, {})}
     return sha256(_in_order([request.caller.mount, request.caller.owner, request.method, params])).hexdigest()
@@ -90,7 +90,7 @@ class ParkedCalls:
         return await self._follow(_RunningCall(call, task))
 
     async def resume(self, retry: ClientRetry, caller: Caller | None, notify: Notify) -> Response:
-        """Without `caller`, the call goes on with the credentials that it has."""
+        """Run a parked call's next round. Without `caller`, it goes on with the credentials that it has."""
         running = self._parked.get(retry.handle)
         if running is None or running.binding != retry.binding:
             raise BadHandle
@@ -102,7 +102,7 @@ class ParkedCalls:
             return await self._follow(running)
         except BaseException as problem:
             running.task.cancel()
-            if isinstance(problem, NotSent):  # With a status it is not sent again, on a spent handle.
+            if isinstance(problem, NotSent):  # A status stops the retry, as the handle is spent.
                 problem.status = problem.status or 502
             raise
 
@@ -112,7 +112,7 @@ class ParkedCalls:
         await self._tasks.close()
 
     async def _run(self, call: LiftedCall) -> Response | UpstreamFault | RpcError:
-        """A failure is returned, since nobody may be there to hear of it."""
+        """Run the call. A failure is returned and not raised, since between rounds nobody awaits it."""
         with self._usage:
             try:
                 return await call.run()

@@ -44,8 +44,8 @@ class _Loan:
 class SessionPool:
     """Lends sessions by credential and client capabilities, which the old era fixes at `initialize`.
 
-    It holds `most`, and lets half as many idle, for `idle_seconds`. `trusts_anonymous`: callers without
-    credentials are one person, so they may share sessions.
+    It holds up to `most` sessions, of which half may idle, each for `idle_seconds`. `trusts_anonymous`:
+    callers without credentials are one person, so they may share sessions.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class SessionPool:
         self._loans: dict[LiftedSession, _Loan] = {}
         self._by_key: dict[Hashable, list[LiftedSession]] = {}
         self._idle: dict[LiftedSession, None] = {}
-        """Longest idle first."""
+        """The sessions without users, the longest idle first."""
         self._shares = Ledger()
         self._watchers: dict[Hashable, list[Watcher]] = {}
         self._idle_timers = Timers(idle_seconds, self._end)
@@ -67,7 +67,7 @@ class SessionPool:
 
     @contextmanager
     def lend(self, request: Request, must_be_new: bool = False) -> Iterator[LiftedSession]:
-        """The session may still be opening. The oldest that is free is lent, so that its state is kept."""
+        """Lend the oldest free session, so that its state is kept, or a new one. It may still be opening."""
         is_call, caller = request.method in MRTR_METHODS, request.caller
         is_known = bool(caller.owner) or self._trusts_anonymous
         audience = context_of(caller) if is_known else object()
@@ -148,7 +148,7 @@ class SessionPool:
         return session
 
     def _make_room(self) -> None:
-        """Relayed sessions may have taken the children that the pool has not."""
+        """End an idle session if the pool is full, or if relayed sessions have the remaining children."""
         is_full = len(self._loans) >= self._most or (isinstance(self._link, HeldLink) and self._link.is_full)
         if is_full and self._idle:
             self._end(next(iter(self._idle)))

@@ -59,7 +59,7 @@ class LiftedSession:
         """The running calls, by their request ids, which are also their progress tokens."""
         self.subscriptions: Counter[str] = Counter()
         self.is_spent = False
-        """It serves no further request."""
+        """The session is lent to no further request."""
         self._link = link
         self._changed = changed
         self._lost = lost
@@ -86,7 +86,7 @@ class LiftedSession:
         return kept
 
     async def request(self, caller: Caller, request: Message, call: Hearer | None = None) -> Response:
-        """Without `call` the request is the gateway's own, and any question on its stream is refused."""
+        """Send a request. Without `call` it is the gateway's own, and any question on it is refused."""
         assert self._remote
         own = call or _Unasked(self)
         self.caller = caller
@@ -136,7 +136,7 @@ class LiftedSession:
                     await handshake.end_quietly(self._link, self._remote, self.caller)
 
     async def _open(self, params: Fields) -> UpstreamFault | None:
-        """The fault is for the requests that wait, none of which has been sent."""
+        """Open the session. A fault is returned for the requests that wait, none of which has been sent."""
         fault: UpstreamFault
         try:
             await self._shake_hands(params)
@@ -187,7 +187,7 @@ class LiftedSession:
             await cursor.pause()
 
     async def _sort(self, message: Message, call: Hearer | None = None) -> None:
-        """`call` is the one on whose stream the message came."""
+        """Give a server's message to whom it concerns. `call` is the one on whose stream it came."""
         method, params = message.method, message.params or {}
         assert self._remote
         if self._remote.is_held and isinstance(call, _Unasked):
@@ -218,7 +218,7 @@ class LiftedSession:
             await self.refuse(question)
 
     async def _refuse_kept(self) -> None:
-        """The server may be waiting for roots before it answers a request that cannot ask for them."""
+        """Refuse the kept `roots/list` after a while: the server may be holding up a request for it."""
         while True:
             await asyncio.sleep(KEEP_SECONDS)
             if kept := self._kept:

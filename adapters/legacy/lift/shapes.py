@@ -72,7 +72,10 @@ def initialize_params(meta: Fields) -> Fields:
 
 
 def legacy_params(request: Request, token: str) -> Fields:
-    """Progress gets `token`, since the calls that share a session may have chosen the same one."""
+    """The request's params without the modern envelope and fields.
+
+    `token` replaces its progress token, since the calls that share a session may have chosen the same one.
+    """
     meta = {name: value for name, value in request.meta.items() if name not in _ENVELOPE}
     if PROGRESS_TOKEN in meta:
         meta[PROGRESS_TOKEN] = raw(token)
@@ -157,7 +160,7 @@ def read_answers(params: Fields) -> dict[str, Fields]:
 
 
 def check_answer(method: str, answer: Fields) -> None:
-    """An old server would fail the whole call over a malformed answer, so the client may try again."""
+    """Refuse a malformed answer here, so that the client may try again. The server would fail the call."""
     needed = {ELICIT: "action", SAMPLE: "content", ROOTS: "roots"}[method]
     if answer.get(needed, NULL) == NULL:
         raise RpcError(INVALID_PARAMS, f"Invalid inputResponses: the answer to {method} lacks {needed}")

@@ -23,7 +23,7 @@ from gateway.protocol.jsonrpc import Fields, Response, load, required
 from gateway.upstream.seam import Notify, Request
 
 _METHODS = frozenset({*MRTR_METHODS, *LIST_KEYS, shapes.DISCOVER, "completion/complete"})
-"""Any other method could change a session that later requests share."""
+"""The methods that are lifted. Any other could change a session that later requests share."""
 
 
 def has_handle(params: Fields) -> bool:

@@ -67,9 +67,9 @@ class HeldSessions(NamedTuple):
     """What a relay does with a session that lives in this process alone."""
 
     name: str
-    """The backend in its record. No other link has this name, so it stays on its own across a reload."""
+    """The backend's name in such a session's record. It is unique to this link, so no reload moves it."""
     refusal: str | None
-    """Why this gateway cannot have such sessions."""
+    """Why this gateway cannot have such sessions, if it cannot."""
 
 
 class Relay:
@@ -128,7 +128,7 @@ class Relay:
         return record, result
 
     async def verify(self, caller: Caller, session: Session | None) -> None:
-        """A 404 ends nothing here: a server that binds sessions to users gives it to a stranger."""
+        """Have the server check the caller. A 404 ends no session here: a stranger to it may get one."""
         with self._usage:
             if session is None or session.record.cookies or _remote(session.record).is_held:
                 # Outside the session, since its cookies might vouch for a stranger.
@@ -162,7 +162,7 @@ class Relay:
         return response
 
     async def abandon(self, session: Session, call: Call) -> None:
-        """In this era a closed stream cancels nothing."""
+        """Tell the server to stop a call. In the old era a closed stream cancels nothing."""
         if not session.ended:
             cancelled = Message("2.0", method="notifications/cancelled", params=fields(requestId=call.name))
             await self.receive(session, cancelled, call.caller)
@@ -208,7 +208,7 @@ class Relay:
             await self._link.end(_remote(record), caller)
 
     def _lose(self, session: Session) -> SessionLost:
-        """A server that has lost a session is told nothing, but a pipe to it may still be open."""
+        """End a session that its server has lost. The server is told nothing, but a pipe to it is closed."""
         if not session.ended and _remote(session.record).is_held:
             session.spawn(self.end(session.record, session.caller))
         return lose(session)
@@ -220,7 +220,7 @@ class Relay:
         questions: list[Message] = []
 
         def stop_waiting() -> None:
-            """The answer may pass through another replica, so the server's next word marks the end."""
+            """A wait ends with the server's next message, as the answer may pass another replica."""
             nonlocal asked_at
             if asked_at is not None:
                 call.note_wait(time() - asked_at)
@@ -261,7 +261,7 @@ class Relay:
             return await self._link.request(remote, session.caller, again, discard, can_ask=False)
 
     async def _listen(self, session: Session, feed: Feed, cursor: Cursor, deliver: Deliver) -> bool:
-        """One spell of listening. False if there will be no more."""
+        """Read the server's own stream until it ends. False if it is not to be opened again."""
         began, caller = time(), session.caller
         try:
             await self._link.listen(_remote(session.record), caller, cursor, deliver, feed.opened)
@@ -293,7 +293,7 @@ def _remote(record: SessionRecord) -> ServerSession:
 async def _store_cookies(
     session: Session, before: tuple[tuple[str, str], ...], remote: ServerSession
 ) -> None:
-    """Write what one exchange has changed, so that every replica sends it."""
+    """Store the cookies if an exchange has changed them, so that every replica sends the new ones."""
     if remote.cookies != dict(before):
         cookies = tuple(remote.cookies.items())
         # A call that is cancelled must not leave a write to the store half done.

@@ -8,7 +8,7 @@ from gateway.compare.recording import CALL_BYTES, CallRecorder, QuestionAndAnswe
 from gateway.protocol.jsonrpc import Message, Response, decode, encode
 
 REMEMBERED = 1024
-"""Open questions, and sessions with roots. Past this the oldest is forgotten."""
+"""How many open questions are kept, and how many sessions' roots. Past this the oldest is forgotten."""
 
 K = TypeVar("K")
 V = TypeVar("V")

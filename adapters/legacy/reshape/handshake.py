@@ -47,7 +47,7 @@ def client_capabilities(
 def initialize_result(
     discovery: Fields, version: str, deny_extensions: Collection[str], listens: bool = True
 ) -> Fields:
-    """Unless the gateway `listens` to the server, it promises no notice of any change."""
+    """A discovery as an `initialize` result. Unless the gateway `listens`, it promises no change notices."""
     features = FEATURES[version]
     try:
         supported = field(discovery, "supportedVersions", list[str]) or []

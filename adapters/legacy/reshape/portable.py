@@ -28,7 +28,7 @@ _COUNTS = tuple(
     end + what for end in ("min", "max") for what in ("Contains", "Items", "Length", "Properties")
 )
 _IDENTIFIERS = ("$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor")
-"""The TypeScript client shares these among all tools, so one tool's schema can stand in for another's."""
+"""These are removed: the TypeScript client shares them among tools, and could mix up two schemas."""
 _LABELS = ("$comment", "$schema", "contentEncoding", "contentMediaType", "description", "format", "title")
 _UNEVALUATED = ("unevaluatedItems", "unevaluatedProperties")
 _UNKNOWN_TO_DRAFT_7 = frozenset(
@@ -132,7 +132,7 @@ class PortableSchema:
                 self._visit(part, (*at, *steps), base)
 
     def _take_identifiers(self, node: Schema, at: Pointer, base: str) -> str:
-        """Gives the base URI within that node."""
+        """Remove a node's identifiers, and note where they were. Gives the base URI within that node."""
         for keyword in _IDENTIFIERS:
             if keyword in node:
                 self.rewrote.add(keyword)
@@ -189,7 +189,7 @@ class PortableSchema:
                 self._drop(node, "$ref")
 
     def _relax(self) -> None:
-        """Some client will read a part as allowing more than it does, so nothing may rest on its refusal."""
+        """Drop the keywords that need exact parts, since some client will read a part as allowing more."""
         if self.loosened or any(keyword not in _UNKNOWN_TO_DRAFT_7 for _, keyword in self._exacting):
             for node, keyword in self._exacting:
                 if keyword == "oneOf":

@@ -31,7 +31,7 @@ class HttpAccess(Protocol):
     def events(
         self, reply: ClientResponse, silence: SilenceLimit | None, account: Account = UNCOUNTED
     ) -> AsyncIterator[sse.Event]:
-        """A body that is no stream counts as one event."""
+        """The events of a reply. A body that is no stream counts as one event."""
 
     def at(self, url: str) -> AbstractAsyncContextManager["HttpAccess"]:
         """The same access to another URL of the server, for the length of a block."""

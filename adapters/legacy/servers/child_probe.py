@@ -27,7 +27,7 @@ HUNG_SECONDS = 10
 
 
 async def probe_command(open_pipe: OpenPipe, limits: LegacyLimits) -> Era:
-    """The era, or else `UpstreamFault`. Either way, every child that this started has stopped."""
+    """The command's era, or else `UpstreamFault`. Either way, every child that this started has stopped."""
     link = HeldLink(open_pipe, limits)
     attempts = [asyncio.create_task(_ask(link))]
     try:
@@ -50,7 +50,7 @@ async def probe_command(open_pipe: OpenPipe, limits: LegacyLimits) -> Era:
 
 
 async def _ask(link: HeldLink) -> Era | None:
-    """Ask a new child. None if it ends, or is silent for `limits.server_seconds`."""
+    """Ask a new child for its era. None if it ends, or is silent for `limits.server_seconds`."""
     remote = await link.start(Caller())
     discovery = asyncio.create_task(_send(link, remote, "server/discover", fields(_meta=envelope({}))))
     handshake = asyncio.create_task(_takes_initialize(link, remote))

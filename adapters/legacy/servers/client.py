@@ -17,10 +17,10 @@ from gateway.settings.models import CannotRun
 from gateway.upstream.seam import Caller, UpstreamFault
 
 _STREAM_SECONDS = 1
-"""Some servers hold back a stream's headers until they have something to say."""
+"""How long a call waits for the session's own stream. Some servers send no headers until an event."""
 _GOODBYE_SECONDS = 2
 _NOBODY = Caller()
-"""The credentials are the wire's."""
+"""The caller of every request. It has no credentials, since the wire adds its own."""
 
 
 class LegacyClient:

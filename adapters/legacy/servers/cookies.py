@@ -14,14 +14,14 @@ COOKIE_BYTES = 8192
 
 
 def add_cookies(headers: dict[str, str], cookies: Mapping[str, str]) -> None:
-    """They follow any `Cookie` header that the settings give or forward."""
+    """Put a session's cookies in `headers`, after any that the settings give or forward."""
     if cookies:
         given = [headers.pop(name) for name in list(headers) if name.lower() == "cookie"]
         headers["Cookie"] = "; ".join([*given, *(f"{name}={value}" for name, value in cookies.items())])
 
 
 def keep_cookies(cookies: dict[str, str], reply: ClientResponse) -> None:
-    """Cookies are stored with their session, so one that repeats the request's token is left out."""
+    """Update `cookies` from a reply. They go to the store, so one that repeats the token is left out."""
     if "Set-Cookie" not in reply.headers:
         return
     token = reply.request_info.headers.get("Authorization", "").rpartition(" ")[2]

@@ -12,7 +12,7 @@ from gateway.upstream.seam import Caller, UpstreamFault
 
 INITIALIZED = Message("2.0", method="notifications/initialized")
 PLAIN_PARAMS = fields(protocolVersion=MCP_2025_11_25, capabilities={}, clientInfo=CLIENT_INFO)
-"""For a session of the gateway's own, in which the server may ask nothing."""
+"""The `initialize` of a session of the gateway's own, in which the server may ask nothing."""
 
 
 async def initialize(link: Link, caller: Caller, params: Fields) -> tuple[ServerSession, Fields]:

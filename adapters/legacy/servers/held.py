@@ -30,7 +30,7 @@ class _Held:
         self.usage = Usage()
         self.pipe: Pipe | None = None
         self.fault: UpstreamFault | None = None
-        """Why it ended, or never opened."""
+        """Why the pipe ended, or never opened."""
         self.settled = asyncio.Event()
         """Set once there is a pipe or a fault."""
 
@@ -59,7 +59,7 @@ class HeldLink:
         return self._most is not None and len(self._sessions) >= self._most
 
     async def start(self, caller: Caller) -> ServerSession:
-        """A pipe on which nothing has been sent."""
+        """Open a pipe, and send nothing on it."""
         if self._is_closed:
             raise NotSent("The gateway is shutting down")
         if self.is_full:
@@ -116,7 +116,7 @@ class HeldLink:
                 await deliver(await mailbox.next())
 
     async def try_credentials(self, caller: Caller) -> None:
-        """There is no way to the server outside a session."""
+        """Does nothing, since there is no way to the server outside a session."""
 
     async def end(self, remote: ServerSession, caller: Caller) -> None:
         if task := self._stop(remote.id or ""):
@@ -163,7 +163,7 @@ class HeldLink:
         self._stop(id)
 
     def _stop(self, id: str) -> asyncio.Task[None] | None:
-        """The task that is closing the session's pipe, unless the session had ended before."""
+        """End a session. Gives the task that is closing its pipe, unless the session had ended before."""
         if held := self._forget(id, OutcomeUnknown("The session has ended")):
             held.task.cancel()
             return held.task

@@ -129,7 +129,7 @@ class StreamableLink:
             raise SessionLost
 
     async def _is_lost(self, remote: ServerSession, caller: Caller) -> bool:
-        """Many servers answer a lost session with 400, as they do a bad request. A ping is never one."""
+        """Tell by a ping whether the session is lost: many servers give that the 400 of a bad request."""
         with suppress(UpstreamFault), SilenceLimit(self._silence_timers):
             async with self._send("POST", remote, caller, encode(own_request("ping"))) as reply:
                 if reply.status == 400:

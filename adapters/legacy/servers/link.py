@@ -85,7 +85,7 @@ class Link(Protocol):
     async def request(
         self, remote: ServerSession, caller: Caller, request: Message, deliver: Deliver, can_ask: bool = True
     ) -> Response:
-        """The request is never sent twice. `can_ask`: a question given to `deliver` reaches a client."""
+        """Send a request, never twice. `can_ask`: a question given to `deliver` reaches a client."""
 
     async def tell(self, remote: ServerSession, caller: Caller, message: Message) -> None:
         """Send a notification or a response."""

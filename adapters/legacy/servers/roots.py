@@ -52,7 +52,7 @@ class RootsFilter:
         return replace(message, result=fields(roots=[root for root in admitted if self._stays_inside(root)]))
 
     def _stays_inside(self, root: Root) -> bool:
-        """The child is on this machine, and follows symbolic links."""
+        """Whether a root is within `roots.allow` even after symbolic links, which the child will follow."""
         real = _real_path(root)
         if self._allowed is None or any(real.is_relative_to(_real_path(each)) for each in self._allowed):
             return True

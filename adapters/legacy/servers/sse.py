@@ -46,7 +46,7 @@ async def open_stream(
 
 
 def _endpoint(stream: URL, named: bytes) -> str:
-    """The credentials are for the origin of the stream alone."""
+    """The URL for messages that the server named. It gets credentials, so it must be on the same origin."""
     with suppress(ValueError):
         endpoint = stream.join(URL(named.decode().strip()))
         if (endpoint.scheme, endpoint.host, endpoint.port) == (stream.scheme, stream.host, stream.port):

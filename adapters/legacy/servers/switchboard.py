@@ -28,6 +28,7 @@ from gateway.upstream.wire import CANCELLED, PROGRESS
 log = logging.getLogger("eragate")
 
 _OF_REQUESTS = ("notifications/message", CANCELLED)
+"""The notifications that go to an open request, even if the session has a listener."""
 
 
 class Mailbox:

@@ -60,7 +60,7 @@ class ComparisonOptions(Struct, frozen=True):
 
 
 def compare(asked: ComparisonOptions) -> bool:
-    """Whether both arms behave the same."""
+    """Run the study and write its reports. True if both arms behave the same."""
     _check(asked, asked.json_file, asked.html_file)
     findings = run(_study(asked))
     terminal.show(findings, Console(stderr=_STDOUT in (asked.json_file, asked.html_file), highlight=False))
@@ -190,7 +190,7 @@ async def _command_target(
 
 
 async def _is_legacy(server: ArmTarget, seconds: float) -> bool:
-    """A server that cannot be reached is not, so that the arm's own connection says what is wrong."""
+    """False for a server that cannot be reached, so that the arm's own connection says what is wrong."""
     with suppress(CannotRun):
         async with Arm("", replace(server, version=None), legacy_client, seconds) as probe:
             return probe.version != MODERN_VERSION

@@ -1,4 +1,4 @@
-"""The event loop that commands run on."""
+"""The event loop that commands run on, and the signals that reach them."""
 
 import asyncio
 import gc
@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 YOUNG_OBJECTS = 10_000
+"""How many new objects start a garbage collection."""
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
-    # What was imported stays for good, and calls leave few cycles: spare them the collector's visits.
+    # Imported objects stay for good, and calls leave few cycles, so the garbage collector can do less.
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
     if sys.platform == "win32":

@@ -22,7 +22,7 @@ class Served(NamedTuple):
     failed: dict[str, str]
 
     def check_follows(self, running: "Served") -> None:
-        """At start-up a bad entry fails alone. In a reload it would take down a server that is in use."""
+        """Refuse a reload with a newly broken entry of `servers_file`, whose server may be in use."""
         for name in self.failed.keys() - running.failed.keys():
             raise CannotRun(f"server {name!r} in servers_file: {self.failed[name]}")
 
@@ -36,8 +36,9 @@ class Served(NamedTuple):
 
 
 def read_served(config: Path | None, flags: Table, lift: bool = False) -> Served:
-    """`[servers.NAME]` adds its keys to the file's entry of that name, or replaces it with a server.
+    """The settings, with the entries of `servers_file` among their `servers`.
 
+    `[servers.NAME]` adds its keys to the file's entry of that name, or replaces it with a server.
     `lift` sets that key on every upstream.
     """
     settings = load_settings(LegacySettings, config, flags)

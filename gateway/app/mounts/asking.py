@@ -1,4 +1,4 @@
-"""Where `ask` joins a gateway: its mode, whom it may serve, and the way of modern clients through it."""
+"""How a mount uses `ask`: whom it may serve, and the way of modern clients through it."""
 
 import logging
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ def is_private(settings: Settings) -> bool:
 
 
 def ask_for_one_client(settings: LegacySettings) -> AskSettings:
-    """`[ask]` with the default mode of `eragate stdio`. Whoever masks elicitation wants no questions."""
+    """`[ask]` with the default mode of `eragate stdio`. Settings that mask elicitation get no default."""
     if settings.ask.mode or any("elicitation" in each.mask for each in settings.clients):
         return settings.ask
     return settings.ask.model_copy(update={"mode": default_mode()})

@@ -43,7 +43,7 @@ class Prober:
             probing.cancel()
 
     async def probe(self, member: Member, caller: Caller) -> None:
-        """The member has an era afterwards, unless this raises `UpstreamFault` or has been stopped."""
+        """Find the member's era, or raise `UpstreamFault`. Once the prober is stopped, no era is noted."""
         doubts: list[UpstreamFault] = []
         with member.server.usage:
             era = await member.server.probe(caller, doubts.append)
@@ -104,7 +104,10 @@ def _may_change(member: Member) -> bool:
 
 
 async def _displaces(member: Member, rival: Member, caller: Caller) -> bool:
-    """A wrong path, or a proxy with nothing behind it yet, refuses the probe just as a legacy server does."""
+    """Whether `member` is the real legacy server, and `rival` was only taken for one.
+
+    A wrong path, or a proxy with nothing behind it yet, refuses the probe just as a legacy server does.
+    """
     return (
         _may_change(rival)
         and await _takes_sessions(member, caller)

@@ -1,4 +1,4 @@
-"""A legacy server with `lift = true`, as 2026-07-28 clients reach it. Only that key imports this module."""
+"""A legacy server with `lift = true`, as 2026-07-28 clients reach it. It is imported only for that."""
 
 from dataclasses import dataclass
 
@@ -68,8 +68,10 @@ class LiftedServer:
 
 @dataclass(frozen=True)
 class SideOfState:
-    """Sends a retry to the side that issued its state, a task's requests to the modern side, and the rest
-    to `usual`. It lies beneath `ask`, which wraps a server's state in its own.
+    """An `Upstream` that keeps a call on the server where it began, even if the routing has changed.
+
+    A retry goes to the side that issued its state, a task's requests to the modern side, and the rest to
+    `usual`. It lies beneath `ask`, which wraps a server's state in its own.
     """
 
     usual: Upstream

@@ -35,11 +35,11 @@ class Member(NamedTuple):
 
     @property
     def relay_name(self) -> str:
-        """A legacy session lives at one URL, so it does not follow the upstream's name to another."""
+        """The backend's name for relayed sessions. It changes with the URL, as a session lives at one."""
         return self.name + RELAYED + sha256(str(self.server.url).encode()).hexdigest()[:8]
 
     async def try_session(self, caller: Caller) -> tuple[ServerSession, Fields]:
-        """A legacy session that has ended again, and its result; or else `UpstreamFault` or `RpcError`."""
+        """Open and end a legacy session, and give its handshake. Raises `UpstreamFault` or `RpcError`."""
         assert self.server.legacy_link
         try:
             async with asyncio.timeout(PROBE_SECONDS):
@@ -50,7 +50,7 @@ class Member(NamedTuple):
 
 
 def held_name(name: str, server: Server) -> str:
-    """The backend of a session on a child or on HTTP+SSE, which lives in one `Server` and follows no URL."""
+    """The backend's name for sessions on a child or on HTTP+SSE, which live in one `Server` object."""
     return name + RELAYED + server.id
 
 
@@ -85,6 +85,7 @@ def open_members(
 
 
 def _carry_over(member: Member, previous: list[Member]) -> Member:
+    """The member with an unchanged server from before the reload in place of its own, if there is one."""
     for old in sorted(previous, key=lambda old: old.name != member.name):
         if old.server.fingerprint == member.server.fingerprint:
             return member._replace(server=old.server)

@@ -36,7 +36,7 @@ def _watched(member: Member | None) -> NamedMeter | None:
 
 
 def place(members: Collection[Member]) -> tuple[Member | None, Member | None]:
-    """Legacy, then modern. One of unknown era holds the place that is left, and so keeps its callers."""
+    """The legacy and the modern member. One of unknown era takes the free side, and so keeps its callers."""
     known = {member.era: member for member in members if member.era}
     unknown = [member for member in members if not member.era]
     if len(unknown) == 1:

@@ -61,10 +61,10 @@ class Surroundings(NamedTuple):
     """Counts the sessions of a mount's backend."""
     desk: QuestionDesk
     recording: "RelayRecording | None" = None
-    """With `--record`. Its recorder serves the modern servers too."""
+    """Set with `--record`. Its recorder notes the calls of modern servers too."""
     taps: SessionTaps | None = None
     registry: Sessions | None = None
-    """Nothing is lifted without it."""
+    """The process's sessions, whose store lifting needs. Without them nothing is lifted."""
 
 
 class Mount:
@@ -96,7 +96,7 @@ class Mount:
             **(previous._servers_in_use() if previous else {}),
             **self._named_servers(),
         }
-        """By the backend's name in a session's record. It includes removed servers that have sessions."""
+        """The servers by the backend's name in a session's record, with removed ones that have sessions."""
         self._desk = surroundings.desk
         self._recording = surroundings.recording
         earlier_stacks = previous._stacks if previous else {}
@@ -104,7 +104,7 @@ class Mount:
             server: earlier_stacks.get(server) or self._recorded(server.stack)
             for server in self._servers.values()
         }
-        """Each server's stack, inside the recorder if there is one. It knows the rounds that are open."""
+        """Each server's stack, inside the recorder if there is one. That keeps open calls across reloads."""
         policy = RootsPolicy(settings.roots)
         self._backends = {name: self._backend(name, server, policy) for name, server in self._servers.items()}
         if taps := surroundings.taps:
@@ -118,7 +118,7 @@ class Mount:
         self._successor: Mount | None = None
 
     def start(self) -> None:
-        """This waits for no server: a client that comes before a probe has ended makes its own."""
+        """Start probing eras in the background. A client that comes before a probe ends makes its own."""
         for member in self.members.values():
             if self.settings.auth.mode != "forward" and self.settings.upstreams:
                 log.info("Upstream %s has identity %s", member.name, member.server.identity)
@@ -136,9 +136,6 @@ class Mount:
             successor._sides.monitor.take_over(self._sides.monitor)
             self._listens.review(successor._side_of_listen)
 
-    def names(self, server: Server) -> bool:
-        return any(member.server is server for member in self.members.values())
-
     def sessions_on(self, server: Server) -> list[Usage]:
         return [self._sessions(name) for name, each in self._servers.items() if each is server]
 
@@ -150,7 +147,7 @@ class Mount:
         return self._backends[member.relay_name if member.era == "legacy" else member.name]
 
     def choose_modern(self, client: Client, caller: Caller, method: str) -> tuple[str, Upstream] | None:
-        """None if this client is to fall back to `initialize`."""
+        """The upstream for a modern request, with its name. None if the client is to send `initialize`."""
         presumed = None
         if self._sides.legacy or self._sides.modern:
             if (presumed := self._route_modern(client, caller, method)) is None:
@@ -162,6 +159,7 @@ class Mount:
         return UNDETECTED, _AwaitingProbe(partial(self._choose_modern_later, client, presumed))
 
     def named(self, name: str) -> Backend:
+        """The backend that a session's record names."""
         if (server := self._servers.get(name)) and not server.is_closed:
             return self._backends[name]
         # The session began under other settings: before a restart, or on another replica.
@@ -188,7 +186,7 @@ class Mount:
             self._desk.withdraw(caller)
 
     def observe(self, reports: list[CallReport]) -> None:
-        """This also changes each relay's name in the reports to that of its upstream."""
+        """Count finished calls. A relay's name in the reports is replaced by that of its upstream."""
         for report in reports:
             if RELAYED in report.upstream:
                 report.upstream, report.is_relayed = report.upstream.rpartition(RELAYED)[0], True
@@ -202,6 +200,9 @@ class Mount:
 
     def snapshot(self) -> dict[str, Any]:
         return self._sides.monitor.snapshot([name for name, it in self.members.items() if it.era is None])
+
+    def _has_member(self, server: Server) -> bool:
+        return any(member.server is server for member in self.members.values())
 
     def _named_servers(self) -> dict[str, Server]:
         members = self.members.values()
@@ -236,7 +237,10 @@ class Mount:
         return ModernWay(server.lifted if is_lifted and server.lifted else server, asking, ask)
 
     def _open_ways(self) -> dict[str, ModernWay]:
-        """What lies beneath `ask` is carried across reloads, since `ask` remembers its tools by that."""
+        """How modern clients reach each member, by its name.
+
+        Each upstream beneath `ask` is carried across reloads, since `ask` remembers tools by that object.
+        """
         ways = {member.name: self._way(member.name, member.server) for member in self.members.values()}
         legacy, modern, earlier = self._sides.legacy, self._sides.modern, self._beneath_ask
         kept: dict[object, Upstream] = {}
@@ -255,7 +259,7 @@ class Mount:
         return ways
 
     def _backend(self, name: str, server: Server, policy: RootsPolicy) -> Backend:
-        is_removed = not self.names(server)
+        is_removed = not self._has_member(server)
         if RELAYED not in name or server.legacy_link is None:
             side = ModernSide(server.stack, self._way(name, server).upstream, policy, self.settings.ask)
             return Translate(name, side, server.usage, self.settings, is_removed)

@@ -49,6 +49,7 @@ class LiftContext(NamedTuple):
     sessions: Sessions
     """Its store and mailboxes take a retry to the process that has the call."""
     trusts_anonymous: bool
+    """Callers without credentials are one person, so they may share sessions at the server."""
 
 
 class Server:
@@ -71,7 +72,7 @@ class Server:
         self.id = secrets.token_hex(8)
         self.url = source.url if isinstance(source, UpstreamSettings) else None
         self.location: object = self.url
-        """While this stays the same, so does the era."""
+        """The URL or command. While it stays the same across a reload, the era that was found is kept."""
         self.found_era: Era | None = None if isinstance(source, UpstreamSettings) else "modern"
         self.legacy_link: Link | None = None
         self.children: Children | None = None
@@ -79,7 +80,7 @@ class Server:
         self.identity = "shared; a child process gets no headers, so all users look alike"
         """What the server learns about a caller, in words."""
         self.sees_callers = not isinstance(source, UpstreamSettings)
-        """Its requests carry what callers present, so it may be checking that."""
+        """Whether the server gets callers' own credentials, and so may be checking them."""
         self.sign_in = sign_in_of(source) if isinstance(source, UpstreamSettings) else None
         self.usage = Usage()
         """Counts the requests that are running."""
@@ -142,7 +143,7 @@ class Server:
             raise NotSent("The gateway is shutting down")
         if self._probe is None or self._probe.done():
             self._probe = asyncio.create_task(probe_command(self.children.open, self._limits))
-            # Its failure is for whoever still waits, and may be nobody's.
+            # Retrieve the exception, or asyncio would log it if nobody still waits for the probe.
             self._probe.add_done_callback(lambda probe: probe.cancelled() or probe.exception())
         await asyncio.wait([probe := self._probe])
         if probe.cancelled():
@@ -178,7 +179,7 @@ def _sees_callers(upstream: UpstreamSettings, connection: Connection) -> bool:
 
 
 def _identity(upstream: UpstreamSettings, connection: Connection) -> str:
-    """Read from the headers that a caller's request would really get."""
+    """What the server learns about a caller, in words, read from the headers that it would really get."""
     anyone = Caller("the caller's", "someone")
     headers = connection.headers_for(anyone)
     token = headers.get(AUTHORIZATION)

@@ -12,9 +12,10 @@ from gateway.upstream.seam import Caller
 
 
 async def vouch_for(caller: Caller, servers: Collection[tuple[Server, bool]]) -> bool:
-    """Whether one of these servers proves the caller, or none sees callers. Each comes with `is_legacy`.
+    """Whether one of the servers accepts the caller's credentials, or none of them is sent any.
 
-    A token that no server ever sees opens nothing, so a session there rests on its id alone.
+    Each server comes with whether it is a legacy one. A token that no server ever sees opens nothing, so a
+    session there rests on its id alone.
     """
     judges = [(server, is_legacy) for server, is_legacy in servers if server.sees_callers]
     for server, is_legacy in judges:
@@ -24,7 +25,7 @@ async def vouch_for(caller: Caller, servers: Collection[tuple[Server, bool]]) ->
 
 
 def is_proved(members: Collection[Member], caller: Caller, may_ask: bool) -> bool:
-    """With `may_ask`, servers that have yet to prove the caller are asked in the background."""
+    """Whether a server has accepted the caller. If not, with `may_ask` they are asked in the background."""
     if any(member.server.stack.proofs.is_proved(caller) for member in members):
         return True
     for member in members:
@@ -35,7 +36,7 @@ def is_proved(members: Collection[Member], caller: Caller, may_ask: bool) -> boo
 
 
 async def _send(server: Server, is_legacy: bool, method: str, params: Fields, caller: Caller) -> Response:
-    """Trials go beneath the cache, and are no evidence of the server's health."""
+    """Send a trial of credentials. It bypasses the cache, and is no evidence of the server's health."""
     with server.usage:
         if is_legacy and server.legacy_link:
             return await send_legacy_trial(server.legacy_link, method, params, caller)

@@ -1,4 +1,4 @@
-"""Opening the taps that the settings and the environment ask for. Neither is imported otherwise."""
+"""Opening the taps that the settings and the environment ask for. A tap is imported only if it is wanted."""
 
 import logging
 

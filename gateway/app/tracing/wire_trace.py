@@ -28,13 +28,13 @@ from gateway.telemetry.taps import CallOrigin, Wire
 
 BACKLOG_MESSAGES = 500
 MESSAGE_BYTES = 1 << 16
-"""Of one message, so much is kept for the trace. Larger members are shown by their size."""
+"""The most that the trace keeps of one message. Larger members are shown by their size."""
 CLOSE_SECONDS = 2
 
 _LINK = re.compile(r"(?<=/ask/)[\w-]+|\b[0-9a-f]{32}(?=-\d)")
 """What lets its holder answer a question of `ask`: the end of its link, or its id in a chat."""
 _ANY_LINK = re.compile(rf"\w+://\S+|{_LINK.pattern}")
-"""For the words of `ask` itself, which may pass on the link of a server's question."""
+"""What is masked in the messages of `ask` itself, which may pass on the link of a server's question."""
 
 
 class _Entry(NamedTuple):
@@ -46,7 +46,7 @@ class _Entry(NamedTuple):
     is_sent: bool
     shown: Message | Caption
     seconds: float | None
-    """Since its request, if it is a response."""
+    """For a response, the time since its request."""
 
 
 class WireTrace:

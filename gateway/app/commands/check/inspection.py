@@ -84,7 +84,7 @@ class Inspection:
         return tools
 
     def _report_tool(self, name: str, tool: Fields) -> str | None:
-        """Gives the argument that roots fill, if there is one."""
+        """Print what each version loses of a tool. Gives the argument that roots fill, if there is one."""
         report, argument = self._report, None
         report.line(name, 2, bold=True)
         try:
@@ -115,6 +115,7 @@ class Inspection:
 
 
 def report_calls(report: CheckReport) -> None:
+    """Print the table of what each legacy version makes of a call's results and questions."""
     rows: dict[str, list[str]] = defaultdict(list)
     for version in REVISIONS:
         rows[""].append(version)

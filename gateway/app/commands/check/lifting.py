@@ -21,13 +21,13 @@ from gateway.upstream.seam import Caller, Request, UpstreamFault
 async def report_lifting(
     member: Member, is_on: bool, settings: LegacySettings, caller: Caller, report: CheckReport
 ) -> None:
-    """The server is asked for its tools only if lifting is on."""
+    """Print what lifted clients lose. The server is asked for its tools only if lifting is on."""
     if not is_on:
         report.line(f"It serves no {MODERN_VERSION} client. Set lift = true, or give --lift, and it will.")
         return
     try:
         async with asyncio.timeout(PROBE_SECONDS):
-            greeting, tools = await _look(member, settings, caller)
+            greeting, tools = await _greeting_and_tools(member, settings, caller)
     except (UpstreamFault, TimeoutError) as fault:
         report.problem(f"It cannot be lifted: {str(fault) or f'no answer within {PROBE_SECONDS} s'}")
         return
@@ -36,7 +36,9 @@ async def report_lifting(
         report.line(loss, 2)
 
 
-async def _look(member: Member, settings: LegacySettings, caller: Caller) -> tuple[Fields, list[Fields]]:
+async def _greeting_and_tools(
+    member: Member, settings: LegacySettings, caller: Caller
+) -> tuple[Fields, list[Fields]]:
     async def fetch(params: Fields) -> Fields:
         return (await session.request(caller, own_request("tools/list", params))).result or {}
 

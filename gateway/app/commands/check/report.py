@@ -28,7 +28,7 @@ class CheckReport:
         self.line(f"Problem: {text}", depth, fg="red")
 
     def warning(self, text: str, depth: int = 1) -> None:
-        """A warning is a guess, so it changes no exit status."""
+        """Unlike a problem, a warning changes no exit status."""
         self.line(f"Warning: {text}", depth, fg="yellow")
 
     def conclude(self) -> None:

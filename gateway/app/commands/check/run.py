@@ -75,7 +75,7 @@ def _report_eras(eras: dict[str, dict[str, str | None]], served: Served, report:
 async def _check_mount(
     mount: str, settings: LegacySettings, notes: Upstream | None, caller: Caller, report: CheckReport
 ) -> dict[str, str | None]:
-    """The era of each of its upstreams, if that could be found."""
+    """Check one mount, and give the era of each of its upstreams, if that could be found."""
     if notes and not settings.upstreams:
         return {"notes": await _check_notes(notes, settings, report)}
     eras = {name: await _check_upstream(mount, name, settings, caller, report) for name in settings.upstreams}
@@ -139,9 +139,9 @@ async def _check_upstream(
         report.problem(str(fault))
     finally:
         await server.close()
-    # A modern child logs its own.
+    # The upstream of a modern child has logged its last words already.
     if server.children and not is_modern and (last_words := server.children.last_words):
-        log.warning("Its last words:\n%s", last_words)
+        log.warning("The end of the server's standard error:\n%s", last_words)
     return None
 
 

@@ -40,13 +40,13 @@ class _WorkerProcess:
     def __init__(self, process: asyncio.subprocess.Process, channel: ControlChannel) -> None:
         self.process = process
         self.metrics: Snapshot = {}
-        """As last scraped."""
+        """The worker's metrics, as they were last scraped."""
         self._channel = channel
         self._replies: deque[asyncio.Future[Any]] = deque()
         self.listening = asyncio.create_task(self._listen())
 
     async def ask(self, command: str, argument: object = None, seconds: float = REPLY_SECONDS) -> Any:
-        """None if it has died or is stuck. Raises the worker's `CannotRun`."""
+        """The worker's reply to a command, or None if it has died or is stuck. Raises its `CannotRun`."""
         if self.listening.done():
             return None
         self._replies.append(reply := asyncio.get_running_loop().create_future())
@@ -82,7 +82,7 @@ class Supervisor:
         self.admin_url: str | None = None
         self._settings = settings
         self._entrance = Entrance(settings)
-        """For the admin listener."""
+        """The hosts and certificate of the admin listener."""
         self._changing = asyncio.Lock()
         """Held for a reload, and while a replacement starts, so that it cannot miss one."""
         self._ports: dict[str, Address] = {}
@@ -90,6 +90,7 @@ class Supervisor:
         self._workers: set[_WorkerProcess] = set()
         self._keepers = BackgroundTasks()
         self._retired: Snapshot = {}
+        """The counters of the workers that have died."""
         self._opened = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -218,7 +219,7 @@ class Supervisor:
 
 
 def _reserve(address: Address, key: str) -> socket.socket:
-    """Bound, but not listening: it fixes port 0 and gets no connection.
+    """A socket that holds the workers' port. It is bound, which settles port 0, but does not listen.
 
     It has no SO_REUSEPORT, or a second gateway on the port would silently share it with the first.
     """
@@ -235,7 +236,7 @@ def _reserve(address: Address, key: str) -> socket.socket:
 
 
 def _add_counters(total: Snapshot, dead: Snapshot) -> Snapshot:
-    """A sum that fell when a worker died would read as a reset of the whole counter."""
+    """Add a dead worker's counters to `total`. A sum that fell would read as a reset of the counter."""
     total = dict(total)
     for name, family in dead.items():
         if family["type"] != "gauge":

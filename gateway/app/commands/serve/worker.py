@@ -65,7 +65,7 @@ async def _work() -> None:
 async def _obey(
     channel: ControlChannel, gateway: Gateway, metrics: Metrics | None, received: asyncio.Queue[int]
 ) -> None:
-    """Ends with the channel, so that no worker outlives its supervisor."""
+    """Carry out the supervisor's commands until the channel ends, so that no worker outlives it."""
     prepared = None
     with suppress(EOFError):
         while True:

@@ -17,9 +17,9 @@ class Host:
 
     def __init__(self, lines: StandardStreams) -> None:
         self.has_signalled = asyncio.Event()
-        """It asks for a stop, but may still read answers."""
+        """The host asks for a stop, but may still read answers."""
         self.has_left = asyncio.Event()
-        """It has signalled twice, signalled and closed the input, or closed both streams."""
+        """The host has signalled twice, signalled and closed the input, or closed both streams."""
         self.is_answered = asyncio.Event()
         """Set by the gateway once, after a signal, the host has had all its answers."""
         self._lines = lines

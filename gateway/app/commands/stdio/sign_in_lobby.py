@@ -29,6 +29,7 @@ from gateway.protocol.jsonrpc import (
 HANDSHAKE_HOLD_SECONDS = 5
 """How long a sign-in may delay `initialize`. Codex gives a server 10 s to start."""
 CALL_HOLD_SECONDS = 15
+"""How long a sign-in may delay any later request."""
 POLL_SECONDS = 0.2
 RETRY_SECONDS = 5
 
@@ -108,12 +109,13 @@ class Lobby(StandardStreams):
                     return line
 
     def _may_enter(self, wait: _Wait) -> bool:
+        """Whether to repeat the handshake: there is a new token, or it is time to try the last one again."""
         if wait.sign_in.is_waiting:
             return False
         return wait.sign_in.reread() not in (None, wait.refused) or time.monotonic() > wait.retry_at
 
     async def _answer(self, line: bytes, wait: _Wait | None) -> bool:
-        """False if the line is for the gateway."""
+        """Deal with a line of the client here, if the lobby must. False if the line is for the gateway."""
         if self._has_session and TOOL.encode() not in line:
             return False
         try:
@@ -134,6 +136,7 @@ class Lobby(StandardStreams):
         return True
 
     async def _take_result(self, line: bytes) -> None:
+        """Take the gateway's answer to `initialize`. If that needs a sign-in, the client gets a stand-in."""
         self._awaits_result = False
         answer = decode(line)
         if answer.error is None:
