@@ -59,7 +59,7 @@ def declared(meta: Fields) -> dict[str, Any]:
 
 @lru_cache(maxsize=256)
 def _declared(written: bytes) -> dict[str, Any]:
-    return client_capabilities(as_object(load(written)) or {}, MCP_2025_11_25, (), ())
+    return client_capabilities(as_object(load(written)) or {}, (), ())
 
 
 def can_be_asked(capabilities: dict[str, Any]) -> bool:

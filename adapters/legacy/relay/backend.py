@@ -121,7 +121,7 @@ class Relay:
             draft,
             backend=self._held.name if remote.is_held else draft.backend,
             client=replace(draft.client, protocol=remote.protocol),
-            capabilities=raw(client_capabilities(declared, remote.protocol, (), ())),  # For mirrored reads.
+            capabilities=raw(client_capabilities(declared, (), ())),  # For mirrored reads.
             upstream_session=remote.id,
             cookies=tuple(remote.cookies.items()),
         )

@@ -28,9 +28,9 @@ _ANONYMOUS_SERVER = fields(name="eragate", version="unknown")
 
 
 def client_capabilities(
-    declared: dict[str, Any], version: str, mask: Collection[str], deny_extensions: Collection[str]
+    declared: dict[str, Any], mask: Collection[str], deny_extensions: Collection[str]
 ) -> dict[str, Any]:
-    """What each of a session's requests declares to the server, which is the same for every `version`."""
+    """What each of a session's requests declares to the server, whatever the session's version."""
     capabilities = common_capabilities(declared, deny_extensions)
     for name in (*_SERVER_SIDE, *mask):
         capabilities.pop(name, None)

@@ -77,7 +77,7 @@ def of_calls(version: str) -> Iterator[tuple[str, str]]:
     for feature, result in _RESULTS.items():
         shown = downgrade.result("tools/call", result, version)
         yield feature, KEPT if shown == result else RESHAPED if shown.keys() == result.keys() else DROPPED
-    capabilities = client_capabilities(usual_capabilities(version), version, (), ())
+    capabilities = client_capabilities(usual_capabilities(version), (), ())
     for feature, entry in _QUESTIONS.items():
         try:
             asked = load(raw(questions.translate(raw(entry), version, capabilities).params or {}))

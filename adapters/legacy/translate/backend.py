@@ -75,7 +75,7 @@ class Translate:
         version, denied = draft.client.protocol, self._settings.legacy.deny_extensions
         declared = as_object(load(params.get("capabilities", NULL))) or {}
         workarounds = self._settings.workarounds_for(draft.client.name)
-        capabilities = handshake.client_capabilities(declared, version, workarounds.mask, denied)
+        capabilities = handshake.client_capabilities(declared, workarounds.mask, denied)
         discovery = await self._discover(envelope(capabilities, draft.client_info), caller, fresh=False)
         result = handshake.initialize_result(discovery, version, denied, self._listens)
         offered = load(result["capabilities"])

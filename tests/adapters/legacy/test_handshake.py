@@ -42,11 +42,10 @@ def initialized(version, **changes):
     return plain(initialize_result(opened(DISCOVERY | changes), version, ["com.example/*"]))
 
 
-@pytest.mark.parametrize("version", REVISIONS)
-def test_what_a_client_declares_counts_in_every_version(version):
+def test_what_a_client_declares_is_passed_on():
     declared = plain(EVERYTHING)
     expected = {name: EVERYTHING[name] for name in ("sampling", "elicitation")}
-    assert client_capabilities(declared, version, (), ()) == {"roots": {}, "extensions": UI, **expected}
+    assert client_capabilities(declared, (), ()) == {"roots": {}, "extensions": UI, **expected}
     assert declared == EVERYTHING
 
 
@@ -64,19 +63,19 @@ def test_what_a_client_declares_counts_in_every_version(version):
     ],
 )
 def test_capabilities_as_real_clients_write_them_are_normalised(declared, expected):
-    assert client_capabilities(declared, MCP_2025_11_25, (), ()) == expected
+    assert client_capabilities(declared, (), ()) == expected
 
 
 def test_masked_capabilities_and_denied_extensions_are_not_declared():
     declared = EVERYTHING | {"experimental": {"risky": {}}}
     denied = ["io.modelcontextprotocol/ui", "risky"]
-    assert client_capabilities(declared, MCP_2025_11_25, ["sampling", "elicitation"], denied) == {"roots": {}}
+    assert client_capabilities(declared, ["sampling", "elicitation"], denied) == {"roots": {}}
 
 
 @seeded
-@given(st.dictionaries(st.sampled_from([*EVERYTHING, "tools"]), anything), st.sampled_from(REVISIONS))
-def test_whatever_a_client_declares_is_relayed_as_objects(declared, version):
-    capabilities = client_capabilities(declared, version, (), ())
+@given(st.dictionaries(st.sampled_from([*EVERYTHING, "tools"]), anything))
+def test_whatever_a_client_declares_is_relayed_as_objects(declared):
+    capabilities = client_capabilities(declared, (), ())
     assert all(isinstance(part, dict) for parts in capabilities.values() for part in parts.values())
     assert not capabilities.keys() & {"tasks", "tools"}
 
@@ -108,7 +107,7 @@ def test_a_server_that_does_not_name_itself_still_initializes(meta):
 def test_events_exist_only_in_the_modern_era_and_are_announced_to_neither_side():
     offered = {"events": {}, "extensions": {"io.modelcontextprotocol/events": {}, **UI}}
     assert initialized(MCP_2025_11_25, capabilities=offered)["capabilities"] == {"extensions": UI}
-    assert client_capabilities(offered, MCP_2025_11_25, (), ()) == {"extensions": UI}
+    assert client_capabilities(offered, (), ()) == {"extensions": UI}
 
 
 def test_a_server_without_the_modern_version_fails_naming_its_versions():

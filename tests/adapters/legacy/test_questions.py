@@ -46,7 +46,7 @@ def ask(entry, version=MCP_2025_11_25, declared=None, simple=False):
     """The question as another process would find it in the store."""
     if declared is None:
         declared = ABLE if version == MCP_2025_11_25 else usual_capabilities(version)
-    question = translate(raw(entry), version, client_capabilities(declared, version, (), ()), simple)
+    question = translate(raw(entry), version, client_capabilities(declared, (), ()), simple)
     return msgspec.json.decode(encode(question), type=Question)
 
 
