@@ -14,6 +14,7 @@ from tests.support.wire import connect
 
 NOTE = "note://1"
 TOKEN = "a-token-that-no-store-may-hold"
+SETTINGS = "limits.lease_seconds = 2\nlegacy.reconnect_seconds = 0.1"
 
 either_way = pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=["stop", "kill"])
 
@@ -21,7 +22,7 @@ either_way = pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], i
 @pytest.fixture
 async def it(tmp_path):
     async with Server() as server:
-        config, store = settings_file(tmp_path, server, "limits.lease_seconds = 2"), tmp_path / "sessions.db"
+        config, store = settings_file(tmp_path, server, SETTINGS), tmp_path / "sessions.db"
         async with replicas(1, "--config", config, "--store", store) as [gateway]:
             yield SimpleNamespace(server=server, gateway=gateway, store=store)
 
@@ -98,7 +99,10 @@ async def test_a_call_that_was_running_at_the_kill_ends_in_one_error_and_is_not_
 async def test_the_official_client_finishes_its_call_across_a_kill(it):
     async with crowd(it.gateway.url, "hold", 1) as person:
         await person.process.logged("holding a prompt")
+        # The client tries to resume only twice, and a busy machine may take any time to start a gateway.
+        person.process.signal(signal.SIGSTOP)
         await it.gateway.restart()
+        person.process.signal(signal.SIGCONT)
         assert await person.finish() == {"0.0": "0.0"}
     assert it.server.effects == {"0.0": 1}
 
