@@ -19,7 +19,7 @@ demo: .venv/installed
 # Tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source anew.
 test: .venv/dev-installed .peers/sdk1/installed $(NPM_PEERS)
 	@$(BIN)/python -m compileall -q gateway adapters tests
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 4 --dist worksteal
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

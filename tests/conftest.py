@@ -1,8 +1,12 @@
+import gc
 import os
 
 import pytest
+import trustme
 
 pytest.register_assert_rewrite("tests.support")
+
+from tests.support.peers import QUICK_START  # noqa: E402 (after the line above)
 
 DESKTOP = ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")
 
@@ -13,6 +17,30 @@ def pytest_configure():
         del os.environ[name]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported stays for good, so the garbage collector need not visit it, now or later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    """The long tests, known by a time limit of their own, go first: the run then ends on short ones."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _sign_ins_of_their_own(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _processes_start_quickly(tmp_path_factory):
+    stranger = tmp_path_factory.mktemp("trust") / "authority.pem"
+    trustme.CA().cert_pem.write_to_path(stranger)
+    os.environ["QUICK_START_AUTHORITY"] = str(stranger)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(QUICK_START), os.environ.get("PYTHONPATH")]))

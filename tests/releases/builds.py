@@ -1,6 +1,7 @@
 """The builds of eragate that these tests run: today's, and each release, installed from git history."""
 
 import fcntl
+import os
 import re
 import shutil
 import subprocess
@@ -13,7 +14,7 @@ from pathlib import Path
 import aiohttp
 
 from tests.support import processes
-from tests.support.peers import PEERS, ROOT, _missing, program
+from tests.support.peers import PEERS, QUICK_START, ROOT, _missing, program
 
 RELEASES = [
     "85715935cd2cf56b68ef205cc87f229d0e18f00c",
@@ -81,7 +82,8 @@ def _install(commit, home):
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": home / "env"}))
     (packages / "dependencies.pth").write_text(_DEPENDENCIES)
     pip = sys.executable, "-m", "pip", "--python", home / "env", "--disable-pip-version-check"
-    subprocess.run([*pip, "install", "--quiet", f"{home / 'source'}[redis]"], check=True)
+    env = {**os.environ, "PYTHONPATH": ""}
+    subprocess.run([*pip, "install", "--quiet", f"{home / 'source'}[redis]"], env=env, check=True)
 
 
 def _git(*arguments):
@@ -90,4 +92,4 @@ def _git(*arguments):
 
 def _isolated(env):
     """A developer's PYTHONPATH could put today's modules before a release's."""
-    return {"PYTHONPATH": "", **(env or {})}
+    return {"PYTHONPATH": str(QUICK_START), **(env or {})}

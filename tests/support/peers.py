@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 PEERS = ROOT / ".peers"
+QUICK_START = ROOT / "tests/support/quick_start"
 NODE_VERSION = 22
 
 
