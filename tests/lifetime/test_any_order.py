@@ -199,6 +199,7 @@ class GatewayLife(RuleBasedStateMachine):
         return session and await self.story.start_call(session, tool)
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("store", ["memory", "redis"])
 @pytest.mark.parametrize("mode", ["tokens", "forward"])
 def test_nobody_gets_in_nothing_happens_twice_and_nothing_is_left(mode, store):
