@@ -264,12 +264,9 @@ async def test_sighup_revokes_a_token_for_requests_and_for_every_open_stream(tmp
         assert socket.close_code == websockets.CloseCode.POLICY_VIOLATION
 
 
-@pytest.mark.parametrize("page", ["security.md", "clients.md"])
+@pytest.mark.parametrize("page", ["security", "clients", "roots", "serve", "servers", "production", "login"])
 def test_the_settings_in_the_manual_are_valid(page):
-    tables = [tomllib.loads(block) for block in blocks(page, "toml")]
-    ours = [table for table in tables if "mcp_servers" not in table]  # That one is a client's own file.
-    assert ours
-    for table in ours:
+    for table in map(tomllib.loads, blocks(f"{page}.md", "toml")):
         assert LegacySettings.model_validate(table).model_fields_set >= table.keys()
 
 

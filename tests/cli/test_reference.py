@@ -18,9 +18,10 @@ from gateway.settings.loading import load_settings
 from gateway.settings.models import Address
 from tests.support.peers import ROOT
 
-SETTINGS = (ROOT / "docs/settings.md").read_text(encoding="utf-8")
-COMPATIBILITY = (ROOT / "docs/compatibility.md").read_text(encoding="utf-8")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = {page.name: page.read_text(encoding="utf-8") for page in PAGES}
+SETTINGS = MANUAL["settings.md"] + MANUAL["limits.md"]
+COMPATIBILITY = MANUAL["compatibility.md"]
 
 
 def keys_of(model, heading="Top level", prefix=""):
@@ -41,7 +42,7 @@ def keys_of(model, heading="Top level", prefix=""):
             yield heading, name, f"`{json.dumps(str(default) if isinstance(default, Address) else default)}`"
 
 
-def test_the_settings_page_has_every_key_with_its_default_and_no_other():
+def test_the_settings_and_limits_pages_have_every_key_with_its_default_and_no_other():
     documented = {
         (section.partition("\n")[0], name, default)
         for section in SETTINGS.split("\n## ")
@@ -70,8 +71,8 @@ def test_the_compatibility_table_says_what_the_reshaping_does():
         assert f"| {feature} | {' | '.join(fates[feature] for fates in by_version)} |" in COMPATIBILITY
 
 
-def test_the_spellings_of_roots_on_the_compatibility_page_are_understood():
-    rows = [re.findall("`(.*?)`", row) for row in re.findall(r"^\| `file:.*", COMPATIBILITY, re.M)]
+def test_the_spellings_of_roots_on_the_roots_page_are_understood():
+    rows = [re.findall("`(.*?)`", row) for row in re.findall(r"^\| `file:.*", MANUAL["roots.md"], re.M)]
     assert rows
     for normal, *others in rows:
         for uri in others:
@@ -79,7 +80,7 @@ def test_the_spellings_of_roots_on_the_compatibility_page_are_understood():
 
 
 def test_the_workarounds_example_is_valid():
-    example = tomllib.loads(re.search(r"```toml\n(.*?)```", COMPATIBILITY, re.S)[1])
+    example = tomllib.loads(re.search(r"```toml\n(.*?)```", MANUAL["clients.md"], re.S)[1])
     assert LegacySettings.model_validate(example).workarounds_for("Codex-CLI").simple_forms
 
 

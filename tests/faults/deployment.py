@@ -126,7 +126,7 @@ def free_port():
 
 @asynccontextmanager
 async def balancer(folder, gateways):
-    """The URL of an nginx that takes them in turn, set up as docs/scaling.md says."""
+    """The URL of an nginx that takes them in turn, set up as docs/production.md says."""
     port = free_port()
     kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     temporary = " ".join(f"{kind}_temp_path {folder}/{kind};" for kind in kinds)

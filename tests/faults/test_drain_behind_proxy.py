@@ -22,7 +22,7 @@ from tests.support.wire import connect
 
 KEEP_ALIVE_SECONDS = 0.25
 LULL_SECONDS = 1
-"""How long a draining replica leaves its idle connections open (docs/scaling.md, "Rolling restarts")."""
+"""How long a draining replica leaves its idle connections open (docs/production.md)."""
 
 
 @pytest.fixture

@@ -12,9 +12,10 @@ NO_DEFAULT = ("unset", "required")
 
 
 def documented(build):
-    """Each default on the settings page, by its table's heading (empty for the top level) and its key."""
+    """Each default in the manual, by its table's heading (empty for the top level) and its key."""
     defaults = {}
-    for section in build.manual("settings.md").split("\n## "):
+    pages = [page for page in ("settings.md", "limits.md") if (build.source / "docs" / page).exists()]
+    for section in "".join(map(build.manual, pages)).split("\n## "):
         heading = re.match(r"`(\[.*\])`|", section)[1] or ""
         for key, default in re.findall(r"^\| `(\w+)` \| ([^|]+) \| .+ \|$", section, re.M):
             defaults[heading, key] = default if default in NO_DEFAULT else json.loads(default.strip("`"))
