@@ -8,11 +8,9 @@ from msgspec import Raw, Struct
 from gateway.ask.capabilities import BOTH_MODES, Modes
 from gateway.ask.forms import FormField, read_fields
 from gateway.protocol.bounds import ROUND_QUESTIONS
-from gateway.protocol.envelope import result_type
+from gateway.protocol.envelope import COMPLETE, result_type
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, field, load, open_as
-
-_COMPLETE = Raw(b'"complete"')
 
 
 class InputRound(Struct):
@@ -42,7 +40,7 @@ class _Elicitation(Struct, rename="camel"):
 def read_round(response: Response, modes: Modes) -> InputRound | None:
     """The round in an `input_required` result, else None. A malformed or huge one is left to the client."""
     result = response.result
-    if result is None or result.get("resultType", _COMPLETE) == _COMPLETE:
+    if result is None or result.get("resultType", COMPLETE) == COMPLETE:
         return None
     try:
         if result_type(result) != "input_required":

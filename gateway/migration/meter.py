@@ -11,14 +11,13 @@ from msgspec import Raw, Struct
 
 from gateway.migration.health import SUBJECTS, TOOL, Ending, Health, Sample
 from gateway.migration.wording import blank_unprintable, clip, error_in
-from gateway.protocol.envelope import CLIENT_INFO, LIST_KEYS, LISTEN
+from gateway.protocol.envelope import CLIENT_INFO, COMPLETE, LIST_KEYS, LISTEN
 from gateway.protocol.errors import METHOD_NOT_FOUND, MISSING_CAPABILITY, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, TooManyValues, field, open_as
 from gateway.telemetry.report import outcome_of
 from gateway.upstream.seam import Caller, Challenge, Notify, NotSent, Request, Upstream, UpstreamFault
 
 HELD_SAMPLES = 4096
-_COMPLETE = Raw(b'"complete"')
 _OPTIONAL_LISTS = frozenset(LIST_KEYS) - {"tools/list"}
 _REQUEST_STATUSES = frozenset({400, 413, 414, 422, 429, 431})
 """HTTP statuses that one caller can bring on itself."""
@@ -96,7 +95,7 @@ class Measurement(Struct, eq=False):
         if outcome == "ok" and (result := response.result) is not None:
             if self.subject == "tools/list" and "tools" in result:
                 self._meter.note_tools(result["tools"])
-            return ("ok", "") if result.get("resultType", _COMPLETE) == _COMPLETE else None
+            return ("ok", "") if result.get("resultType", COMPLETE) == COMPLETE else None
         code = response.error.code if response.error else None
         if code == METHOD_NOT_FOUND and self.subject in _OPTIONAL_LISTS:
             return None

@@ -28,6 +28,8 @@ LIST_KEYS = {
     "resources/templates/list": "resourceTemplates",
 }
 
+COMPLETE = raw("complete")
+
 
 def envelope(capabilities: object, client_info: object = None) -> Fields:
     meta = {PROTOCOL_VERSION: RAW_VERSION, CLIENT_CAPABILITIES: raw(capabilities)}
@@ -55,4 +57,6 @@ def of_subscription(source: Fields, id: Id) -> Fields:
 
 
 def result_type(result: Fields) -> str:
+    if result.get("resultType") == COMPLETE:
+        return "complete"
     return field(result, "resultType", str) or "complete"

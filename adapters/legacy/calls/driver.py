@@ -303,8 +303,8 @@ class CallDriver(Struct, eq=False):
     @property
     def _patience(self) -> float:
         """With the stream at another process, the store is the only way to the client: wait out the lease."""
-        record = self._record
-        return record.deadline if record and self._channel is None and self._host.is_shared else 0
+        record = self._record if self._channel is None and self._host.is_shared else None
+        return record.deadline if record else 0
 
     def _lease(self, runner: str) -> Lease:
         return Lease(runner, time() + self._host.limits.lease_seconds)
@@ -383,9 +383,7 @@ class CallDriver(Struct, eq=False):
 
     # Following the record.
 
-    def _follow_record(self) -> None:
-        if (record := self._record) is None:
-            return
+    def _follow_record(self, record: CallRecord) -> None:
         self._request_id, self.method = record.request_id, record.method
         if record.phase == "done":
             if self._state == "running" and self._task:
@@ -400,9 +398,10 @@ class CallDriver(Struct, eq=False):
 
     async def _settle(self) -> None:
         """Bring the state, the timer and the client in line with the record."""
-        record, channel = self._record, self._channel
-        messages = self._stored.take_unsent() if self._stored else []
-        self._follow_record()
+        stored, channel = self._stored, self._channel
+        record, messages = (stored.record, stored.take_unsent()) if stored else (None, [])
+        if record:
+            self._follow_record(record)
         if is_done := self._state == "done":
             self._channel = None
         self._keep_or_release()
@@ -430,18 +429,18 @@ class CallDriver(Struct, eq=False):
         if not (self._state == "running" or self._channel or keeps_deadline):
             if not self._holders:
                 self._host.release(self)
-        elif (delay := self._timer_delay()) is not None:
+        elif self._stored and (delay := self._timer_delay(self._stored)) is not None:
             self._timer = self._host.loop.call_later(
                 max(delay, 0.01), lambda: self._host.spawn(self._on_timer())
             )
 
-    def _timer_delay(self) -> float | None:
-        if self._stored is None or self._stored.record is None:
+    def _timer_delay(self, stored: StoredCall) -> float | None:
+        # Only other processes look at a lease, so in a private store it needs no renewal.
+        if stored.record is None or (self._state == "running" and not stored.is_shared):
             return None
-        left = self._stored.record.deadline - time()
+        left = stored.record.deadline - time()
         if self._state == "running":
-            # Only other processes look at a lease, so in a private store it needs no renewal.
-            return left - self._host.limits.lease_seconds * 2 / 3 if self._stored.is_shared else None
+            return left - self._host.limits.lease_seconds * 2 / 3
         tick = self._host.tick_seconds if self._state == "waiting" else None
         return left if tick is None else min(left, tick)
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from time import time
 
 from msgspec.structs import replace
@@ -60,11 +60,12 @@ class StoredCall:
         self._name = name
         self._revision = 0
         self._unsent: list[Outgoing] = []
-        self._lock = asyncio.Lock()
+        self._lock = asyncio.Lock() if self.is_shared else None
+        """A private store never waits, so nothing can come between the steps of a change."""
 
     @property
     def is_busy(self) -> bool:
-        return self._lock.locked()
+        return self._lock is not None and self._lock.locked()
 
     @property
     def left_prompt_behind(self) -> bool:
@@ -86,17 +87,21 @@ class StoredCall:
         while True:
             if may_claim and self.is_shared and (early := self._host.claims_allowed_at - time()) > 0:
                 await asyncio.sleep(early)
-            async with self._lock:
+            if self._lock:
+                await self._lock.acquire()
+            try:
                 if self._lost and essential:
                     raise self._lost
-                try:
+                return await self._swap(transition)
+            except StoreError as problem:
+                if self._lost or time() >= until or isinstance(problem, BadRecord):
+                    if essential:
+                        raise
+                    self._leave_store(problem)
                     return await self._swap(transition)
-                except StoreError as problem:
-                    if time() >= until or isinstance(problem, BadRecord):
-                        if essential:
-                            raise
-                        self._leave_store(problem)
-                        return await self._swap(transition)
+            finally:
+                if self._lock:
+                    self._lock.release()
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def withdraw_prompt(self) -> None:
@@ -106,12 +111,12 @@ class StoredCall:
             await in_store.apply(lambda record: cancel(record, time()), True, self._unwithdrawn_until)
 
     async def refresh(self) -> None:
-        async with self._lock:
+        async with self._lock or nullcontext():
             await self._load()
 
     async def rewind(self, after: int) -> bool:
         """Make the events above `after` unsent again. False if the store has no such call."""
-        async with self._lock:
+        async with self._lock or nullcontext():
             stored = self._store and await self._store.load(self._host.id, self._name, after)
             if not stored:
                 return False
