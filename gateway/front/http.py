@@ -26,7 +26,9 @@ Endpoint = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
 
 _BUFFERED_BYTES = 1 << 15
 """A write that leaves less than this pending on a connection does not wait for its reader."""
-_PIECE_BYTES = 1 << 20
+_PIECE_BYTES = 4 << 20
+"""A large message is written in pieces, since aiohttp copies each to frame it."""
+_TLS_PIECE_BYTES = 1 << 20
 """TLS takes one write of any size without waiting, and notices a stalled reader only at the next."""
 _STALLED = "that did not take a message within limits.client_seconds"
 _STREAM_HEADERS = {
@@ -88,11 +90,12 @@ async def _write_in_time(
     transport: asyncio.Transport | None, response: web.StreamResponse, data: bytes, seconds: float, last: bool
 ) -> bool:
     """False if the client had to be cut off."""
-    starts = range(0, len(data) or 1, _PIECE_BYTES)
+    piece = _TLS_PIECE_BYTES if transport and transport.get_extra_info("sslcontext") else _PIECE_BYTES
+    starts = range(0, len(data) or 1, piece)
     try:
         async with asyncio.timeout(seconds):
             for start in starts[:-1]:
-                await response.write(memoryview(data)[start : start + _PIECE_BYTES])
+                await response.write(memoryview(data)[start : start + piece])
             rest = data[starts[-1] :]
             # A `Response`'s own `write_eof` would send its whole body.
             await (web.StreamResponse.write_eof(response, rest) if last else response.write(rest))

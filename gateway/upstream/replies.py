@@ -1,7 +1,6 @@
 """A server's HTTP reply, which is one JSON body or a stream of events (basic/transports/streamable-http)."""
 
 from collections.abc import Callable
-from io import BytesIO
 
 from aiohttp import ClientResponse
 
@@ -43,10 +42,7 @@ class ReplyReader:
     and `count` is told the size of each chunk. An async generator would cost a task to close it early.
     """
 
-    __slots__ = (
-        *("_body", "_content", "_count", "_events", "_intake"),
-        *("_limit", "_parser", "_silence", "_turn"),
-    )
+    __slots__ = ("_content", "_count", "_events", "_intake", "_limit", "_parser", "_silence", "_turn")
 
     def __init__(
         self,
@@ -63,8 +59,6 @@ class ReplyReader:
         self._intake = Intake(account, silence)
         self._turn = Turn()
         self._parser = sse.Parser(limit) if is_event_stream(reply) else None
-        # Unlike a list to join, BytesIO never holds a large message twice.
-        self._body = None if self._parser else BytesIO()
         self._events: list[sse.Event] | None = None
         """What is left of the last chunk, in reverse order. None before the first chunk."""
 
@@ -72,34 +66,44 @@ class ReplyReader:
         return self
 
     async def __anext__(self) -> sse.Event:
+        if self._events is None and self._parser is None:
+            self._events = [sse.Event(await self._read_body())]
         while not self._events:
             self._intake.pass_on()
             if self._silence and self._events is not None:
                 self._silence.restart()
             await self._turn.give_way()
-            if chunk := await (self._content.read(PARSED_BYTES) if self._parser else self._content.readany()):
-                self._events = self._events_in(chunk)
-                if self._intake.note(chunk, bool(self._events)):
-                    await self._intake.make_room()
-            elif self._body:
-                self._events, self._body = [sse.Event(self._body.getvalue())], None
-            else:
+            if self._parser is None or not (chunk := await self._content.read(PARSED_BYTES)):
                 raise StopAsyncIteration
+            self._events = self._events_in(chunk, self._parser)
+            if self._intake.note(chunk, bool(self._events)):
+                await self._intake.make_room()
         if self._silence:
             self._silence.pause()
-        await self._turn.give_way()
+        if self._parser:
+            await self._turn.give_way()
         return self._events.pop()
 
-    def _events_in(self, chunk: bytes) -> list[sse.Event]:
+    async def _read_body(self) -> bytes:
+        chunks, size = [], 0
+        while chunk := await self._content.readany():
+            if self._count:
+                self._count(len(chunk))
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > self._limit:
+                raise TooLarge(self._limit)
+            if self._silence:
+                self._silence.restart()
+            if self._intake.note(chunk, ends_message=False):
+                await self._intake.make_room()
+            if self._content.total_bytes > size:  # Otherwise the next read waits anyway.
+                await self._turn.give_way()
+        return b"".join(chunks)
+
+    def _events_in(self, chunk: bytes, parser: sse.Parser) -> list[sse.Event]:
         if self._count:
             self._count(len(chunk))
-        if self._parser:
-            try:
-                return self._parser.feed(chunk)[::-1]
-            except sse.EventTooLarge:
-                raise TooLarge(self._limit) from None
-        assert self._body
-        self._body.write(chunk)
-        if self._body.tell() > self._limit:
-            raise TooLarge(self._limit)
-        return []
+        try:
+            return parser.feed(chunk)[::-1]
+        except sse.EventTooLarge:
+            raise TooLarge(self._limit) from None

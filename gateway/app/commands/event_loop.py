@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 YOUNG_OBJECTS = 10_000
+REUSED_BYTES = 30 << 20
 """How many new objects start a garbage collection."""
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -22,6 +23,9 @@ def run(main: Coroutine[Any, Any, T]) -> T:
         return asyncio.run(main)
     import uvloop
 
+    # Once glibc has freed a block, it keeps up to twice that size for reuse (mallopt(3), M_MMAP_THRESHOLD).
+    # Otherwise it gives memory back after each burst of large messages, and the next pays for every page.
+    bytes(REUSED_BYTES)
     return uvloop.run(main)
 
 
