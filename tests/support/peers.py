@@ -49,6 +49,20 @@ def agent(name):
     )
 
 
+def installer(name):
+    """The program "uv", "uvx" or "pipx"."""
+    return _existing(PEERS / "installers/bin" / name, f"needs {name}, which `make ci-peers` installs")
+
+
+def newest_python():
+    return _existing(PEERS / "python-newest/bin/python", "needs the newest Python, which .ci/run installs")
+
+
+def compose_program(name):
+    """The program "docker-compose" or "valkey-server"."""
+    return _existing(PEERS / "compose/bin" / name, f"needs {name}, which .ci/run installs")
+
+
 def loopback_only():
     """A command prefix: the rest runs with no network but a loopback of its own, and leaves no process."""
     unshare = (program("unshare"), "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child")
