@@ -33,8 +33,8 @@ bench: .venv/dev-installed
 # The proxies that the benchmark compares eragate with, where they are installed.
 bench-peers: .peers/fastmcp/installed .peers/bridges/installed .peers/mcpg/installed
 
-# Clients and servers that are too large for a first `make test`. Without them, their tests are skipped.
-ci-peers: $(patsubst %,.peers/%/installed,agents sdk1.9 ts2 servers git-old git-new)
+# Clients, servers and installers that are too large for a first `make test`. Without them, their tests are skipped.
+ci-peers: $(patsubst %,.peers/%/installed,agents sdk1.9 ts2 servers git-old git-new installers)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -84,6 +84,10 @@ $(BIN)/pip:
 
 .peers/git-new/installed: | $(BIN)/pip
 	$(PIP_PEER) 'mcp-server-git==2026.10.19'
+	@touch $@
+
+.peers/installers/installed: | $(BIN)/pip
+	$(PIP_PEER) uv pipx
 	@touch $@
 
 .peers/fastmcp/installed: | $(BIN)/pip
