@@ -98,6 +98,8 @@ class Sessions:
         for id in self.runtime.streaming:
             if session := self._known.get(id):
                 session.feed_stream()
+        for key in [key for key, usage in self._usages.items() if not usage.count]:
+            del self._usages[key]  # Each server that a reload opens has backends under new names.
         self._reloaded.set()
         self._reloaded = asyncio.Event()
 
