@@ -4,6 +4,7 @@ import compileall
 import subprocess
 from time import perf_counter
 
+import pytest
 from msgspec.json import decode, encode
 
 from tests.bench.arms import server
@@ -19,7 +20,10 @@ ISOLATED = ENVIRONMENT | {"PYTHONPATH": ""}
 
 
 async def measure(options):
-    today, release = builds.TODAY, builds.installed(builds.RELEASES[0])
+    try:
+        today, release = builds.TODAY, builds.installed(builds.RELEASES[0])
+    except pytest.skip.Exception as reason:
+        return Findings(f"## Launch\n\nThis section {reason}.", None)
     for package in ("gateway", "adapters"):  # pip has compiled the release
         compileall.compile_dir(ROOT / package, quiet=1)
     async with server() as upstream:

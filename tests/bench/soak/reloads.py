@@ -2,7 +2,7 @@
 
 from itertools import cycle
 
-from tests.bench.clients import LegacyClient, ModernClient, check, ids
+from tests.bench.clients import LegacyClient, ModernClient, check
 from tests.bench.soak import mishaps
 from tests.bench.workloads import elicitation
 
@@ -24,9 +24,13 @@ async def reload_with_servers_opened_anew(gateway, http):
 
 
 async def add_and_remove_mount(gateway, http):
-    """The mount has a new name each time, and is removed with a session and two questions still open."""
-    name = f"guest-{next(ids)}"
-    gateway.settings.guests[name] = next(ORIGINALS)
+    """The mount is removed with a session and two questions still open.
+
+    The names recur, since the gateway keeps the history and the metrics of each name that it has served.
+    """
+    original = next(ORIGINALS)
+    name = f"guest-{original}"
+    gateway.settings.guests[name] = original
     try:
         await gateway.reload()
         legacy, modern = LegacyClient(http, gateway.url(name)), ModernClient(http, gateway.url(name))

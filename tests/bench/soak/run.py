@@ -10,12 +10,13 @@ from collections import Counter
 from itertools import cycle
 from time import monotonic
 
-from tests.bench.clients import FAILURES, connections, together
+from tests.bench.clients import FAILURES, ModernClient, connections, together
 from tests.bench.report import MIB, Findings, progress, table
 from tests.bench.soak.gateway import LIFETIME_SECONDS, started
 from tests.bench.soak.reloads import RELOADS
 from tests.bench.soak.verdict import grown_objects, targets
 from tests.bench.soak.visits import VISITS
+from tests.bench.workloads import small
 
 PERIODS = 10
 REST_SECONDS = 2 * LIFETIME_SECONDS + 2
@@ -34,6 +35,11 @@ class Soak:
     async def work(self, seconds):
         until = monotonic() + seconds
         await together([self._operate(until), *(self._visit(until) for _ in range(self.options.concurrency))])
+
+    async def rest(self):
+        """After a reload a modern child starts with its first call. This one has it in every sample."""
+        await small(ModernClient(self.http, self.gateway.url("modern-child")))
+        await asyncio.sleep(REST_SECONDS)
 
     async def _visit(self, until):
         while monotonic() < until:
@@ -65,7 +71,7 @@ async def measure(options):
         soak, began = Soak(gateway, http, options), monotonic()
         for _ in range(PERIODS):
             await soak.work(options.soak_seconds / PERIODS - REST_SECONDS)
-            await asyncio.sleep(REST_SECONDS)
+            await soak.rest()
             held = await asyncio.wait_for(gateway.holdings(), LOST_AFTER_SECONDS)
             samples.append({"seconds": round(monotonic() - began), "steps": soak.done.total(), **held})
             progress(f"  {row(samples[-1])}")

@@ -1,10 +1,9 @@
-"""Whether the soak's samples are flat: the last three against the three in the middle.
+"""Whether the soak's samples are flat: the lowest of the last three against that of three in the middle.
 
 The samples before those do not count, since caches and buffers that a size bounds are still filling.
 """
 
 from collections import Counter
-from statistics import median
 
 from tests.bench.report import MIB, Target
 
@@ -16,7 +15,7 @@ FLAT_BLOCKS = 0.01
 
 def targets(samples, lost, errors):
     def middle_and_end(key):
-        return [median(it[key] for it in samples[part]) for part in (MIDDLE, END)]
+        return [min(it[key] for it in samples[part]) for part in (MIDDLE, END)]
 
     soak = f"Soak of {samples[-1]['seconds']} s"
     early, late = middle_and_end("memory_bytes")
