@@ -212,7 +212,7 @@ def may_nest_deeper(data: bytes, limit: int) -> bool:
 
 
 def check_nesting(data: bytes, limit: int) -> None:
-    if may_nest_deeper(data, limit) and any(depth > limit for depth in scan.depths(data)):
+    if may_nest_deeper(data, limit) and any(scan.nests_deeper(data, limit)):
         raise too_deep(data, limit)
 
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate, islice
-from operator import add
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -20,10 +20,6 @@ MENDED_SURROGATES = 100_000
 _NOT_BRACKETS = bytes(set(range(256)) - set(b'"[]{}'))
 _NOT_VALUE_MARKS = bytes(set(range(256)) - set(b'"[{,'))
 _BRACKETS_AS_BITS = bytes.maketrans(b"[{]}", b"1100")
-# For each byte, read as eight brackets: the depths that they pass through, from 0.
-_WALKS = [[*accumulate((1 if bit == "1" else -1 for bit in f"{n:08b}"), initial=0)] for n in range(256)]
-_NET_STEP = bytes(walk[-1] % 256 for walk in _WALKS)
-_PEAK = bytes(max(walk) for walk in _WALKS)
 _LONE_SURROGATE = re.compile(
     rb"\\u[dD](?:[89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F][0-9a-fA-F]{2})"
 )
@@ -31,15 +27,16 @@ _ERROR_PLACE = re.compile(r"\(byte (\d+)\)$")
 _skip_value = msgspec.json.Decoder(Raw).decode
 
 
-def depths(data: bytes) -> Iterator[int]:
-    """For each chunk of the data in turn, the deepest nesting in it."""
-    depth = 0
+def nests_deeper(data: bytes, limit: int) -> Iterator[bool]:
+    """For each chunk of the data in turn, whether its nesting passes the limit. Stop at the first True."""
+    depth, states = 0, _depth_states(limit)
     for bits in _outside_strings(data, _BRACKETS_AS_BITS, _NOT_BRACKETS):
         size = len(bits) // 8 + 1
-        packed = int(bits.ljust(size * 8, b"0"), 2).to_bytes(size)
-        starts = accumulate(memoryview(packed.translate(_NET_STEP)).cast("b"), initial=depth)
-        yield max(map(add, starts, packed.translate(_PEAK)))
-        depth += 2 * bits.count(b"1") - len(bits)
+        packed, state = int(bits.ljust(size * 8, b"0"), 2), states[depth]
+        for byte in packed.to_bytes(size):
+            state = state[byte]
+        yield state is states[-1]
+        depth = max(depth + 2 * packed.bit_count() - len(bits), 0)
 
 
 def has_more_values(data: bytes | Raw, limit: int) -> bool:
@@ -104,10 +101,26 @@ def _outside_strings(data: bytes | Raw, table: bytes | None, dropped: bytes) -> 
         if b"\\" in chunk:
             chunk = chunk.replace(b"\\\\", b"__").replace(b'\\"', b"__")
             is_escaped = chunk.endswith(b"\\")
+        marks = chunk.translate(table, dropped)
         # Most strings are empty by now, and dropping two quotes changes nothing around them.
-        pieces = chunk.translate(table, dropped).replace(b'""', b"").split(b'"')
+        pieces = marks.replace(b'""', b"").split(b'"') if b'"' in marks else [marks]
         yield b"".join(pieces[in_string::2])
         in_string ^= len(pieces) % 2 == 0
+
+
+@lru_cache(maxsize=4)
+def _depth_states(limit: int) -> list[list[Any]]:
+    """A state for each depth up to the limit, and a last one for deeper, which is never left.
+
+    `state[byte]` is the state after the eight brackets that the byte's bits stand for, where 1 opens.
+    """
+    states: list[list[Any]] = [[] for _ in range(limit + 2)]
+    for byte in range(256):
+        walk = [*accumulate(1 if bit == "1" else -1 for bit in f"{byte:08b}")]
+        peak, end = max(0, *walk), walk[-1]
+        for depth, state in enumerate(states):
+            state.append(states[-1 if depth + peak > limit else max(depth + end, 0)])
+    return states
 
 
 @lru_cache(maxsize=4)

@@ -62,7 +62,8 @@ def test_depth_and_count_are_those_of_the_decoded_value(value, wrappers, style, 
         value = [value]
     data = written(value, style)
     with patch.object(scan, "CHUNK_BYTES", chunk):
-        assert max(scan.depths(data)) == depth(value)
+        assert not any(scan.nests_deeper(data, depth(value)))
+        assert not depth(value) or any(scan.nests_deeper(data, depth(value) - 1))
         assert scan.has_more_values(data, count(value) - 1)
         assert not scan.has_more_values(data, count(value))
 
