@@ -15,12 +15,12 @@ from gateway.app.several_processes import check_sharing
 from gateway.background import until
 from gateway.front.admin import serve_admin
 from gateway.front.auth.sites import MCP_PATH
-from gateway.front.modern import ModernEndpoint
+from gateway.front.modern import Choice, ModernEndpoint
 from gateway.front.server import Front
 from gateway.front.tapped import TappedWay
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.report import Client
-from gateway.upstream.seam import Caller, Upstream
+from gateway.upstream.seam import Caller
 
 _BUSY = 0.1
 """Past this part of any limit, tokens are proved, so that callers at one address get shares of their own."""
@@ -149,10 +149,10 @@ class Gateway:
             or self.front.connections_used > _BUSY
         )
 
-    def _choose_modern(self, client: Client, caller: Caller, method: str) -> tuple[str, Upstream] | None:
+    def _choose_modern(self, client: Client, caller: Caller, method: str) -> Choice | None:
         chosen = self.core.generation.mounts[caller.mount].choose_modern(client, caller, method)
         if chosen and self.core.taps:
-            return chosen[0], TappedWay(chosen[1], self.core.taps, client)
+            chosen.upstream = TappedWay(chosen.upstream, self.core.taps, client)
         return chosen
 
     async def _snapshots(self) -> list[dict[str, Any]]:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from aiohttp import web
-from msgspec import UNSET
+from msgspec import UNSET, Struct
 
 from gateway.background import BackgroundTasks
 from gateway.front.auth.task_ids import TaskIds
@@ -56,7 +56,16 @@ from gateway.telemetry.report import (
 )
 from gateway.upstream.seam import Caller, Challenge, Request, Upstream, UpstreamFault
 
-Choose = Callable[[Client, Caller, str], tuple[str, Upstream] | None]
+
+class Choice(Struct):
+    """The upstream that is to serve one request."""
+
+    name: str
+    """What the call's report says. It is read at the call's end, since a probe may settle it on the way."""
+    upstream: Upstream
+
+
+Choose = Callable[[Client, Caller, str], Choice | None]
 
 NOT_SERVED = (
     f"{MODERN_VERSION} is not served to this client: send initialize, "
@@ -183,7 +192,7 @@ class ModernEndpoint:
         is_follow_up = "requestState" in call.params or "inputResponses" in call.params
         started = time.perf_counter()
         try:
-            response = await self._send(chosen[1], call, reply)
+            response = await self._send(chosen.upstream, call, reply)
             outcome, asked = outcome_of(response), leaves_question_open(response)
             cause = "" if outcome == "ok" else cause_of(response)
         except Exception as problem:
@@ -201,7 +210,7 @@ class ModernEndpoint:
                 CallReport(
                     client,
                     caller.principal,
-                    chosen[0],
+                    chosen.name,
                     method,
                     tool,
                     outcome,

@@ -15,7 +15,7 @@ BATCH_REPORTS = 64
 BATCH_SECONDS = 0.05
 
 UNDETECTED = "(undetected)"
-"""The upstream in the report of a request that had to wait for a probe."""
+"""The upstream in the report of a request that ended before a probe had found it a server."""
 
 _CAPABILITY_BYTES = 1 << 16
 _TRUE = Raw(b"true")

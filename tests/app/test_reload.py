@@ -13,7 +13,7 @@ from tests.adapters.legacy.relay_peer import LegacyServer, settings
 from tests.support import wire
 from tests.support.processes import eragate
 from tests.support.scripted import ScriptedServer, form, text
-from tests.support.waiting import expecting
+from tests.support.waiting import eventually, expecting
 
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}}
 
@@ -105,6 +105,23 @@ async def test_probes_that_are_turned_away_are_not_errors_of_a_server_of_unknown
     async with Gateway(split(old, new, 50)) as gateway, wire.Client(gateway.url) as client:
         assert [(await modern_request(client, "server/discover")).status for _ in range(20)] == [400] * 20
         assert [side["errors"] for side in status_of(gateway)["upstreams"]] == [0, 0]
+
+
+async def test_a_request_that_waits_for_a_probe_and_then_fails_is_counted_once(new):
+    # The background probe is turned away for good, so the client's request has to make its own.
+    discovery = new.answers["server/discover"]
+    new.answers["server/discover"] = lambda exchange: exchange.http(401)
+    new.answers["tools/list"] = lambda exchange: exchange.error(-32603)
+    async with Gateway(settings({"new": {"url": new.url}})) as gateway, wire.Client(gateway.url) as client:
+        reports = []
+        gateway.core.observers.append(lambda *batch: reports.extend(batch))
+        await eventually(lambda: new.exchanges, "the background probe")
+        new.answers["server/discover"] = discovery
+        assert status_of(gateway)["undetected"] == ["new"]
+        await modern_request(client, "tools/list").error()
+        status = status_of(gateway)
+        assert ([side["errors"] for side in status["upstreams"]], status["failed_connections"]) == ([1], 0)
+        assert [report.upstream for report in reports] == ["new"]
 
 
 async def test_a_server_that_is_upgraded_in_place_is_found_to_be_modern(old):

@@ -7,7 +7,7 @@ from adapters.legacy.settings import LegacyLimits, LegacySettings, RootArgument,
 from gateway.app.gateway import Gateway
 from gateway.front.auth.sites import MCP_PATH
 from gateway.front.entrance import fixed_entrance
-from gateway.front.modern import ModernEndpoint
+from gateway.front.modern import Choice, ModernEndpoint
 from gateway.front.server import Front
 from gateway.settings.models import Address, Log, Settings, UpstreamSettings
 from gateway.upstream.seam import Upstream
@@ -19,7 +19,7 @@ _ANY_PORT = Address("127.0.0.1", 0)
 async def modern_server(handler: Upstream) -> AsyncIterator[str]:
     """The URL at which the handler speaks 2026-07-28 and nothing else."""
     front = Front(fixed_entrance(Settings(listen=_ANY_PORT)))
-    endpoint = ModernEndpoint(front, lambda *_: ("local", handler), lambda _: None)
+    endpoint = ModernEndpoint(front, lambda *_: Choice("local", handler), lambda _: None)
     front.route("POST", MCP_PATH, endpoint.post)
     await front.start()
     try:

@@ -14,7 +14,7 @@ from gateway.front.auth.gate import BEARER, Gate
 from gateway.front.auth.sites import MCP_PATH
 from gateway.front.entrance import fixed_entrance
 from gateway.front.http import Refusal
-from gateway.front.modern import ModernEndpoint
+from gateway.front.modern import Choice, ModernEndpoint
 from gateway.front.server import Front
 from gateway.front.stdio import StdioServer
 from gateway.notes import NotesHandler
@@ -73,7 +73,7 @@ async def serve_notes(settings: Settings, stdio: bool, token: str | None) -> Non
 
 async def _serve_http(handler: NotesHandler, settings: Settings) -> None:
     front = Front(fixed_entrance(settings))
-    endpoint = ModernEndpoint(front, lambda *_: ("notes", handler), call_logger(settings.log))
+    endpoint = ModernEndpoint(front, lambda *_: Choice("notes", handler), call_logger(settings.log))
     front.route("POST", MCP_PATH, endpoint.post)
     async with _listening(front, handler):
         log.info("listening on %s%s", front.url, MCP_PATH)

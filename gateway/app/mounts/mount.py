@@ -31,7 +31,7 @@ from gateway.ask.desk import QuestionDesk
 from gateway.ask.wrapper import with_asking
 from gateway.background import Usage
 from gateway.front.auth.sites import MCP_PATH, mount_path
-from gateway.front.modern import NOT_SERVED
+from gateway.front.modern import NOT_SERVED, Choice
 from gateway.migration.history import History
 from gateway.migration.shadow import check_shadow
 from gateway.protocol.envelope import LISTEN
@@ -146,17 +146,18 @@ class Mount:
         assert member
         return self._backends[member.relay_name if member.era == "legacy" else member.name]
 
-    def choose_modern(self, client: Client, caller: Caller, method: str) -> tuple[str, Upstream] | None:
+    def choose_modern(self, client: Client, caller: Caller, method: str) -> Choice | None:
         """The upstream for a modern request, with its name. None if the client is to send `initialize`."""
         presumed = None
         if self._sides.legacy or self._sides.modern:
             if (presumed := self._route_modern(client, caller, method)) is None:
                 return None
             if presumed.era:
-                name, way = presumed.name, self._ways[presumed.name]
-                is_routed = method == LISTEN and self._sides.lifts
-                return name, RoutedListen(self._listens, client, name, way) if is_routed else way
-        return UNDETECTED, _AwaitingProbe(partial(self._choose_modern_later, client, presumed))
+                name = presumed.name
+                return Choice(
+                    name, self._way_of_listen(client, name) if method == LISTEN else self._ways[name]
+                )
+        return _AwaitingProbe(partial(self._choose_modern_later, client, presumed)).choice
 
     def named(self, name: str) -> Backend:
         """The backend that a session's record names."""
@@ -295,20 +296,29 @@ class Mount:
             return None
         return self._sides.modern
 
+    def _way_of_listen(self, client: Client, name: str) -> Upstream:
+        way = self._ways[name]
+        return RoutedListen(self._listens, client, name, way) if self._sides.lifts else way
+
     def _side_of_listen(self, client: Client, caller: Caller) -> str | None:
         member = self._route_modern(client, caller, LISTEN)
         return member.name if member else None
 
     async def _choose_modern_later(
         self, client: Client, presumed: Member | None, request: Request
-    ) -> ModernWay | None:
+    ) -> Choice | None:
         caller = request.caller
         member = await self._settled(
             lambda: presumed or self._route_modern(client, caller, request.method), caller
         )
         if self._successor:
             return await self._successor._choose_modern_later(client, None, request)
-        return self._ways[member.name] if member and (member.era == "modern" or member.is_lifted) else None
+        if not (member and (member.era == "modern" or member.is_lifted)):
+            return None
+        name = member.name
+        return Choice(
+            name, self._way_of_listen(client, name) if request.method == LISTEN else self._ways[name]
+        )
 
     async def _settled(self, route: Callable[[], Member | None], caller: Caller) -> Member | None:
         """The member that `route` gives, once its era is known; else the legacy one, which served before."""
@@ -337,12 +347,15 @@ class Mount:
         return member
 
 
-class _AwaitingProbe(NamedTuple):
-    """Stands in for the modern server while finding it takes a probe."""
+class _AwaitingProbe:
+    """Stands in for the modern server while finding it takes a probe. Then `choice` gets its name."""
 
-    choose: Callable[[Request], Awaitable[ModernWay | None]]
+    def __init__(self, choose: Callable[[Request], Awaitable[Choice | None]]) -> None:
+        self.choice = Choice(UNDETECTED, self)
+        self._choose = choose
 
     async def send(self, request: Request, notify: Notify) -> Response:
-        if way := await self.choose(request):
-            return await way.send(request, notify)
+        if found := await self._choose(request):
+            self.choice.name = found.name
+            return await found.upstream.send(request, notify)
         return Failure(error=error(INVALID_REQUEST, NOT_SERVED), status=400, cause=NOT_SERVED)

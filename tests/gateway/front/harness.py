@@ -7,7 +7,7 @@ import aiohttp
 import trustme
 
 from gateway.front.entrance import Entrance
-from gateway.front.modern import ModernEndpoint
+from gateway.front.modern import Choice, ModernEndpoint
 from gateway.front.server import Front
 from gateway.protocol.envelope import CLIENT_CAPABILITIES, CLIENT_INFO, MODERN_VERSION, PROTOCOL_VERSION
 from gateway.protocol.headers import NAMED_BY, encode_value
@@ -70,7 +70,7 @@ async def running(upstream_url=None, pages=(), **values):
         upstream = open_server(chosen.upstreams["new"], chosen.limits, chosen.auth.mode != "forward")
         it = SimpleNamespace(server=server, reports=[], entrance=Entrance(chosen))
         it.front = Front(lambda: it.entrance)
-        it.endpoint = ModernEndpoint(it.front, lambda *_: ("new", upstream), it.reports.append)
+        it.endpoint = ModernEndpoint(it.front, lambda *_: Choice("new", upstream), it.reports.append)
         it.front.route("POST", "/mcp", it.endpoint.post)
         it.front.add_pages(list(pages))
         it.address = await it.front.start()

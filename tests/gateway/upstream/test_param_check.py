@@ -5,7 +5,7 @@ import sys
 from contextlib import asynccontextmanager
 
 from gateway.front.entrance import fixed_entrance
-from gateway.front.modern import ModernEndpoint
+from gateway.front.modern import Choice, ModernEndpoint
 from gateway.front.server import Front
 from gateway.settings.models import UpstreamSettings
 from gateway.upstream.stack import Stack, open_server
@@ -51,7 +51,7 @@ async def client_of_a_child(tools):
         Stack(child, chosen.limits, verified=False, mirrors_params=False),
         Front(fixed_entrance(chosen)),
     )
-    front.route("POST", "/mcp", ModernEndpoint(front, lambda *_: ("new", stack), lambda _: None).post)
+    front.route("POST", "/mcp", ModernEndpoint(front, lambda *_: Choice("new", stack), lambda _: None).post)
     await front.start()
     try:
         async with ModernClient(front.url + "/mcp") as client:

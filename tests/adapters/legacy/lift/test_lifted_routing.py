@@ -5,12 +5,13 @@ from gateway.migration.status import merge
 from tests.adapters.legacy.lift.rig import YES, ModernClient, OldServer, ask, finish
 from tests.adapters.legacy.relay_peer import settings
 from tests.support.scripted import ScriptedServer, form, text, tool
+from tests.support.waiting import eventually
 
 
-def split(old, new, percent, lift=True, **rest):
+def split(old, new, percent, lift=True, new_era="modern", **rest):
     upstreams = {
         "old": {"url": old.url, "era": "legacy", "weight": 100 - percent, "lift": lift},
-        "new": {"url": new.url, "era": "modern", "weight": percent},
+        "new": {"url": new.url, "era": new_era, "weight": percent},
     }
     return settings(upstreams, **rest)
 
@@ -88,3 +89,21 @@ async def test_a_modern_client_keeps_working_through_a_guard_trip_and_is_told_to
         assert (await call.result())["content"] == text("done")["content"]
         assert (await listen.result())["resultType"] == "complete"
         assert gateway.core.snapshot()[""]["legacy"]["recent"]["calls"] > 0
+
+
+async def test_a_listen_that_waited_for_a_probe_is_told_to_listen_again_when_its_calls_move():
+    async with OldServer() as old, ScriptedServer() as new:
+        # The background probe is turned away for good, so the listen has to make its own.
+        discovery = new.answers["server/discover"]
+        new.answers["server/discover"] = lambda exchange: exchange.http(401)
+        async with (
+            Gateway(split(old, new, 100, new_era="auto")) as gateway,
+            ModernClient(gateway.url) as client,
+        ):
+            await eventually(lambda: new.exchanges, "the background probe")
+            new.answers["server/discover"] = discovery
+            listen = client.listen(toolsListChanged=True)
+            await (await new.next("subscriptions/listen")).acknowledge()
+            await listen.next()
+            await gateway.reload(split(old, new, 0, new_era="auto"))
+            assert (await listen.result())["resultType"] == "complete"
