@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from gateway.compare.wire import CLIENT_INFO, POST_HEADERS, Answer, NoMessage, Wire, opened
+from gateway.compare.wire import POST_HEADERS, Answer, NoMessage, Wire, opened
 from gateway.protocol.envelope import (
     MODERN_VERSION,
     TASKS_EXTENSION,
@@ -22,11 +22,12 @@ from gateway.protocol.headers import METHOD_HEADER, NAME_HEADER, NAMED_BY, VERSI
 from gateway.protocol.jsonrpc import Fields, Response, encode_request, field, fields, raw, required
 from gateway.protocol.params import InvalidAnnotation, Mirrors, find_mirrors, mirror
 from gateway.settings.models import CannotRun
+from gateway.upstream.identity import GATEWAY_INFO
 
 INPUT_ROUNDS = 10
 _PAUSE_SECONDS = 0.05
 _INPUTS: dict[str, Any] = {"roots": {}, "sampling": {}, "elicitation": {"form": {}, "url": {}}}
-_ENVELOPE = envelope(_INPUTS | {"extensions": {TASKS_EXTENSION: {}}}, CLIENT_INFO)
+_ENVELOPE = envelope(_INPUTS | {"extensions": {TASKS_EXTENSION: {}}}, GATEWAY_INFO)
 
 
 class _InputRequest(Struct):

@@ -6,7 +6,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
-from importlib.metadata import version
 from typing import Any, Protocol, Self
 
 import aiohttp
@@ -21,7 +20,6 @@ from gateway.upstream.seam import Caller, UpstreamFault
 from gateway.upstream.silence import SilenceLimit
 from gateway.upstream.wire import TooLarge
 
-CLIENT_INFO = {"name": "eragate", "version": version("eragate")}
 POST_HEADERS = {"Content-Type": JSON, "Accept": f"{JSON}, {EVENT_STREAM}"}
 MESSAGE_BYTES = 32 * MIB
 _NESTING = 256

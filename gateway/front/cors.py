@@ -2,8 +2,11 @@
 
 from aiohttp import web
 
+from gateway.protocol.headers import SESSION_HEADER, VERSION_HEADER
+
 PREFLIGHT_SECONDS = 7200
 
+_EXPOSED_HEADERS = f"{SESSION_HEADER}, {VERSION_HEADER}, WWW-Authenticate, Retry-After"
 _ALLOWED_ORIGIN = web.RequestKey("allowed_origin", str)
 
 
@@ -27,7 +30,5 @@ def preflight(request: web.Request, methods: str) -> web.Response:
 def add_headers(request: web.Request, response: web.StreamResponse) -> None:
     if "Origin" in request.headers and (origin := request.get(_ALLOWED_ORIGIN)):
         response.headers["Access-Control-Allow-Origin"] = origin
-        response.headers["Access-Control-Expose-Headers"] = (
-            "Mcp-Session-Id, MCP-Protocol-Version, WWW-Authenticate, Retry-After"
-        )
+        response.headers["Access-Control-Expose-Headers"] = _EXPOSED_HEADERS
         response.headers.add("Vary", "Origin")

@@ -7,7 +7,7 @@ from gateway.protocol.jsonrpc import Response
 from gateway.store.base import StoreError, StoreFull
 from gateway.telemetry.causes import Failure, cause_of, first_clause
 from gateway.telemetry.report import Outcome, outcome_of
-from gateway.upstream.refusals import without_quote
+from gateway.upstream.rejections import without_quote
 from gateway.upstream.seam import Challenge, UpstreamFault
 
 EXPECTED_FAILURES = (RpcError, UpstreamFault, StoreError)

@@ -17,7 +17,7 @@ from gateway.protocol.headers import EVENT_STREAM, JSON
 from gateway.protocol.jsonrpc import Id, encode_response
 from gateway.shares.budget import SMALL_BYTES, Hold
 from gateway.telemetry.causes import Failure
-from gateway.upstream.refusals import without_quote
+from gateway.upstream.rejections import without_quote
 from gateway.upstream.seam import Caller, Challenge
 
 log = logging.getLogger("eragate")

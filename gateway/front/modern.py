@@ -27,7 +27,7 @@ from gateway.protocol.envelope import (
     of_subscription,
 )
 from gateway.protocol.errors import RpcError
-from gateway.protocol.headers import EVENT_STREAM, JSON, VERSION_HEADER
+from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
 from gateway.protocol.jsonrpc import (
     Fields,
     Id,
@@ -83,7 +83,7 @@ _STATUS_BY_CODE = {
 def is_modern(headers: Mapping[str, str], message: Message) -> bool:
     """Whether a POST belongs here, if only to be refused as a faulty modern request."""
     declared = headers.get(VERSION_HEADER, "") >= MODERN_VERSION
-    if "Mcp-Session-Id" in headers:
+    if SESSION_HEADER in headers:
         return declared and _has_envelope(message)
     return (declared and message.method != "initialize") or _has_envelope(message)
 

@@ -11,6 +11,7 @@ from gateway.protocol.envelope import (
     CLIENT_INFO,
     MODERN_VERSION,
     PROTOCOL_VERSION,
+    RAW_VERSION,
     split_meta,
 )
 from gateway.protocol.errors import HEADER_MISMATCH, INVALID_PARAMS, UNSUPPORTED_VERSION, RpcError
@@ -22,14 +23,13 @@ from gateway.protocol.headers import (
     VERSION_HEADER,
     decode_value,
 )
-from gateway.protocol.jsonrpc import Fields, field, raw
+from gateway.protocol.jsonrpc import Fields, field
 from gateway.telemetry.report import Client
 from gateway.upstream.seam import Caller, Request
 
 CLIENT_INFO_BYTES = 1024
 """Longer descriptions are read each time instead of being remembered."""
 
-_USUAL_VERSION = raw(MODERN_VERSION)
 _PARAM_PREFIX = PARAM_PREFIX.lower()
 
 
@@ -38,7 +38,7 @@ def read_request(
 ) -> tuple[Request, str | None]:
     """The request and the name in it. Raises `RpcError`, to be sent with status 400."""
     params, meta = split_meta(source)
-    is_usual = meta.get(PROTOCOL_VERSION) == _USUAL_VERSION
+    is_usual = meta.get(PROTOCOL_VERSION) == RAW_VERSION
     version = MODERN_VERSION if is_usual else field(meta, PROTOCOL_VERSION, str)
     if version is None:
         raise RpcError(INVALID_PARAMS, f"params._meta lacks {PROTOCOL_VERSION}")

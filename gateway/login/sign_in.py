@@ -14,7 +14,7 @@ from gateway.login.keeper import SignInKeeper
 from gateway.login.record import SignInFailed, SignInRecord
 from gateway.settings.models import UpstreamSettings
 from gateway.upstream.identity import Renewal
-from gateway.upstream.refusals import Rejection
+from gateway.upstream.rejections import Rejection
 from gateway.upstream.seam import NotSent
 
 if TYPE_CHECKING:

@@ -10,6 +10,8 @@ VERSION_HEADER = "MCP-Protocol-Version"
 METHOD_HEADER = "Mcp-Method"
 NAME_HEADER = "Mcp-Name"
 PARAM_PREFIX = "Mcp-Param-"
+SESSION_HEADER = "Mcp-Session-Id"
+"""Only legacy clients and servers send it, so it helps to tell the eras apart."""
 
 JSON = "application/json"
 EVENT_STREAM = "text/event-stream"

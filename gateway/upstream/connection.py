@@ -19,7 +19,7 @@ from gateway.aiohttp_internals import RepeatedPost
 from gateway.settings.models import CannotRun, Limits, UpstreamSettings
 from gateway.upstream.identity import AUTHORIZATION, Identity, RenewableToken, Renewal
 from gateway.upstream.proxies import proxy_for
-from gateway.upstream.refusals import read_rejection
+from gateway.upstream.rejections import read_rejection
 from gateway.upstream.seam import NotSent, OutcomeUnknown, UpstreamFault
 
 KEEP_ALIVE_SECONDS = 4

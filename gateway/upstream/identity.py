@@ -2,14 +2,17 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Protocol
 
 from gateway.protocol.envelope import TRACE_KEYS
 from gateway.protocol.headers import encode_value
 from gateway.settings.models import CannotRun, UpstreamSettings, read_secret
-from gateway.upstream.refusals import Denial, Rejection
+from gateway.upstream.rejections import Denial, Rejection
 from gateway.upstream.seam import Caller, Challenge, NotSent, UpstreamFault
 
+GATEWAY_INFO = {"name": "eragate", "version": version("eragate")}
+"""The `clientInfo` of the requests that the gateway makes in its own name."""
 AUTHORIZATION = "Authorization"
 RENEWALS = 5
 """How often one request may be sent again with another token."""

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Literal
 
 import msgspec
@@ -11,6 +10,7 @@ from msgspec import Raw
 from gateway.protocol.envelope import MODERN_VERSION, envelope
 from gateway.protocol.errors import HEADER_MISMATCH, INTERNAL_ERROR, MISSING_CAPABILITY, UNSUPPORTED_VERSION
 from gateway.protocol.jsonrpc import Response, TooManyValues, open_as
+from gateway.upstream.identity import GATEWAY_INFO
 from gateway.upstream.seam import Caller, OutcomeUnknown, Request, Upstream, UpstreamFault, ignore
 
 Era = Literal["modern", "legacy"]
@@ -31,7 +31,7 @@ async def probe_era(
     server: Upstream, caller: Caller, doubt: Callable[[UpstreamFault], object] = lambda _: None
 ) -> Era:
     """Ask a server for its era. `doubt` gets an answer that counts as legacy, but fits a wrong URL too."""
-    meta = envelope({}, {"name": "eragate", "version": version("eragate")})
+    meta = envelope({}, GATEWAY_INFO)
     request = Request("server/discover", {}, meta, caller, fresh=True)
     try:
         async with asyncio.timeout(PROBE_SECONDS):

@@ -1,22 +1,15 @@
 """A modern server with all that goes in front of it: catalog, then cache, then retry."""
 
-from collections.abc import Collection
-
 from gateway.protocol.envelope import LISTEN
 from gateway.protocol.jsonrpc import Notification
-from gateway.settings.models import Limits, UpstreamSettings
+from gateway.settings.models import Limits
 from gateway.upstream.cache import RESOURCE_LISTS, ResultCache
 from gateway.upstream.catalog import ToolCatalog
-from gateway.upstream.child import Command
-from gateway.upstream.connection import Connection
-from gateway.upstream.http import HttpUpstream
-from gateway.upstream.identity import RenewableToken
 from gateway.upstream.listen_stream import LIST_CHANGES, UPDATED
 from gateway.upstream.listens import SharedListens
 from gateway.upstream.param_check import send_checked
 from gateway.upstream.retry import Retry
 from gateway.upstream.seam import Caller, Notify, Request, Sending, Upstream
-from gateway.upstream.stdio import StdioUpstream
 
 _OUTDATES = {
     LIST_CHANGES["toolsListChanged"]: ("tools/list",),
@@ -25,20 +18,6 @@ _OUTDATES = {
     # An update may name a part of what was read, so it outdates every read.
     UPDATED: ("resources/read",),
 }
-
-
-def open_server(
-    settings: UpstreamSettings,
-    limits: Limits,
-    verified: bool,
-    shared: bool = True,
-    secrets: Collection[str] = (),
-    sign_in: RenewableToken | None = None,
-) -> HttpUpstream | StdioUpstream:
-    """Nothing connects or starts before the first request. `secrets` are variables kept from a child."""
-    if settings.command:
-        return StdioUpstream(Command.of(settings, secrets), limits, shared)
-    return HttpUpstream(Connection(settings, limits, verified, sign_in), limits)
 
 
 class Stack:

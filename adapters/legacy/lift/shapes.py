@@ -11,7 +11,6 @@ from adapters.legacy.reshape.handshake import client_capabilities, common_capabi
 from adapters.legacy.reshape.payloads import NULL, UNREADABLE, as_object, is_object, members, objects
 from adapters.legacy.reshape.questions import ELICIT, ROOTS, SAMPLE
 from adapters.legacy.reshape.versions import MCP_2025_11_25
-from gateway.compare.wire import CLIENT_INFO as OWN_INFO
 from gateway.protocol.envelope import (
     CLIENT_CAPABILITIES,
     CLIENT_INFO,
@@ -35,6 +34,7 @@ from gateway.protocol.errors import (
     error,
 )
 from gateway.protocol.jsonrpc import Fields, Response, encode, field, fields, load, raw
+from gateway.upstream.identity import GATEWAY_INFO
 from gateway.upstream.seam import Request
 
 DISCOVER = "server/discover"
@@ -67,7 +67,7 @@ def can_be_asked(capabilities: dict[str, Any]) -> bool:
 
 
 def initialize_params(meta: Fields) -> Fields:
-    info = {**fields(**OWN_INFO), **(field(meta, CLIENT_INFO, Fields) or {})}
+    info = {**fields(**GATEWAY_INFO), **(field(meta, CLIENT_INFO, Fields) or {})}
     return fields(protocolVersion=MCP_2025_11_25, capabilities=declared(meta), clientInfo=info)
 
 

@@ -10,10 +10,11 @@ from adapters.legacy.reshape.versions import FEATURES, MCP_2025_06_18, MCP_2025_
 from adapters.legacy.servers import handshake
 from adapters.legacy.servers.link import Cursor, Link, ServerSession, is_question
 from gateway.background import is_set_within
-from gateway.compare.wire import CLIENT_INFO, Answer, opened
+from gateway.compare.wire import Answer, opened
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError, error
 from gateway.protocol.jsonrpc import Message, Response, fields
 from gateway.settings.models import CannotRun
+from gateway.upstream.identity import GATEWAY_INFO
 from gateway.upstream.seam import Caller, UpstreamFault
 
 _STREAM_SECONDS = 1
@@ -43,7 +44,7 @@ class LegacyClient:
 
     async def open(self) -> None:
         params = fields(
-            protocolVersion=self.version, capabilities=_capabilities(self.version), clientInfo=CLIENT_INFO
+            protocolVersion=self.version, capabilities=_capabilities(self.version), clientInfo=GATEWAY_INFO
         )
         try:
             self._remote, _ = await handshake.initialize(self._link, _NOBODY, params)

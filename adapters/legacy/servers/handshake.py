@@ -5,13 +5,13 @@ from contextlib import suppress
 from adapters.legacy.reshape.payloads import NULL
 from adapters.legacy.reshape.versions import FEATURES, MCP_2025_11_25
 from adapters.legacy.servers.link import Link, ServerSession, own_request
-from gateway.compare.wire import CLIENT_INFO
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError, ServerRefusal
 from gateway.protocol.jsonrpc import Fields, Message, Response, fields, load
+from gateway.upstream.identity import GATEWAY_INFO
 from gateway.upstream.seam import Caller, UpstreamFault
 
 INITIALIZED = Message("2.0", method="notifications/initialized")
-PLAIN_PARAMS = fields(protocolVersion=MCP_2025_11_25, capabilities={}, clientInfo=CLIENT_INFO)
+PLAIN_PARAMS = fields(protocolVersion=MCP_2025_11_25, capabilities={}, clientInfo=GATEWAY_INFO)
 """The `initialize` of a session of the gateway's own, in which the server may ask nothing."""
 
 

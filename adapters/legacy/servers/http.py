@@ -21,7 +21,7 @@ from adapters.legacy.servers.link import (
     own_request,
 )
 from gateway.protocol import sse
-from gateway.protocol.headers import EVENT_STREAM, JSON, VERSION_HEADER
+from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
 from gateway.protocol.jsonrpc import Malformed, Message, Response, decode, encode, split_batch
 from gateway.settings.models import Limits
 from gateway.upstream.connection import unanswered
@@ -32,7 +32,6 @@ from gateway.upstream.wire import TooLarge, answers
 
 log = logging.getLogger("eragate")
 
-SESSION_HEADER = "Mcp-Session-Id"
 
 _NO_SESSION = re.compile(rb"session|not initiali[sz]ed", re.IGNORECASE)
 _REFUSAL_BYTES = 4096

@@ -15,7 +15,7 @@ from gateway.front.http import Refusal
 from gateway.front.responder import Outgoing, Responder
 from gateway.protocol import sse
 from gateway.protocol.jsonrpc import Malformed, encode_request
-from gateway.upstream.refusals import Denial
+from gateway.upstream.rejections import Denial
 from gateway.upstream.seam import Challenge
 
 _pings = count(1)

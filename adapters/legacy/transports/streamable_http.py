@@ -9,8 +9,8 @@ from aiohttp import web
 from adapters.legacy.calls.stored import parse_event_id
 from adapters.legacy.reshape.versions import FEATURES, MCP_2025_03_26, REVISIONS
 from adapters.legacy.sessions.handshake import open_session
-from adapters.legacy.sessions.holding import hold_stream
 from adapters.legacy.sessions.ids import public_id
+from adapters.legacy.sessions.newest_stream import hold_stream
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session
 from adapters.legacy.transports import dispatch
@@ -22,7 +22,7 @@ from gateway.front.http import Refusal, accepted_types
 from gateway.front.modern import is_modern
 from gateway.front.nesting import check_nesting_in_turns
 from gateway.front.responder import Responder
-from gateway.protocol.headers import EVENT_STREAM, JSON, VERSION_HEADER
+from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
 from gateway.protocol.jsonrpc import (
     Id,
     Malformed,
@@ -32,11 +32,10 @@ from gateway.protocol.jsonrpc import (
     encode_response,
     is_batch,
 )
-from gateway.upstream.refusals import Denial
+from gateway.upstream.rejections import Denial
 from gateway.upstream.seam import Caller, Challenge
 
 TRANSPORT = "streamable-http"
-SESSION_HEADER = "Mcp-Session-Id"
 HANDSHAKE_BYTES = 1 << 20
 """Longer than any `initialize`, so a session that such a message names must exist before it is parsed."""
 

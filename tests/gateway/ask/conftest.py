@@ -4,10 +4,11 @@ import pytest
 
 from gateway.notes import NotesHandler
 from gateway.settings.models import Limits, UpstreamSettings
-from gateway.upstream.stack import Stack, open_server
+from gateway.upstream.stack import Stack
 from tests.gateway.ask.rig import Replica
 from tests.support.redis import redis_server
 from tests.support.scripted import ScriptedServer, tool
+from tests.support.upstreams import open_server
 
 
 @pytest.fixture

@@ -11,7 +11,6 @@ from gateway.protocol.jsonrpc import fields
 from gateway.settings.models import Limits, UpstreamSettings
 from gateway.telemetry.report import waits_for_answer
 from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown, Request, ignore
-from gateway.upstream.stack import open_server
 from tests.gateway.ask.rig import (
     BOTH,
     FORMS,
@@ -29,6 +28,7 @@ from tests.gateway.ask.rig import (
 from tests.gateway.upstream.calls import plain, until
 from tests.support.peers import ROOT
 from tests.support.scripted import ROOTS, form, link, text
+from tests.support.upstreams import open_server
 
 NAME = {"name": form()}
 ADA = {"action": "accept", "content": {"name": "Ada"}}

@@ -17,9 +17,9 @@ from gateway.protocol.envelope import envelope
 from gateway.protocol.jsonrpc import fields
 from gateway.settings.models import CannotRun, Limits, UpstreamSettings
 from gateway.upstream.seam import Caller, Request, ignore
-from gateway.upstream.stack import open_server
 from tests.support.peers import ROOT
 from tests.support.scripted import ROOTS, ScriptedServer, form, sampling, text, tool
+from tests.support.upstreams import open_server
 
 READ_ONLY = {"annotations": {"readOnlyHint": True}}
 TOOLS = [tool("find", code={"type": "string", "format": "password"}) | READ_ONLY, tool("order")]

@@ -12,8 +12,8 @@ from gateway.front.server import Front
 from gateway.protocol.envelope import CLIENT_CAPABILITIES, CLIENT_INFO, MODERN_VERSION, PROTOCOL_VERSION
 from gateway.protocol.headers import NAMED_BY, encode_value
 from gateway.settings.models import Settings
-from gateway.upstream.stack import open_server
 from tests.support.scripted import ScriptedServer
+from tests.support.upstreams import open_server
 from tests.support.wire import Client
 
 ENVELOPE = {

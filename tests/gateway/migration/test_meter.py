@@ -10,8 +10,9 @@ from gateway.protocol.envelope import envelope
 from gateway.protocol.jsonrpc import fields
 from gateway.settings.models import Limits, UpstreamSettings
 from gateway.upstream.seam import Caller, Request, UpstreamFault, ignore
-from gateway.upstream.stack import Stack, open_server
+from gateway.upstream.stack import Stack
 from tests.support.scripted import ScriptedServer, form, text, tool
+from tests.support.upstreams import open_server
 
 
 async def measured(answers, method="tools/call", times=1):

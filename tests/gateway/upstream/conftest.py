@@ -3,8 +3,9 @@ from contextlib import AsyncExitStack
 import pytest
 
 from gateway.settings.models import Limits, UpstreamSettings
-from gateway.upstream.stack import Stack, open_server
+from gateway.upstream.stack import Stack
 from tests.support.scripted import ScriptedServer
+from tests.support.upstreams import open_server
 
 
 @pytest.fixture

@@ -14,8 +14,8 @@ import uvloop
 from gateway.protocol.jsonrpc import Response
 from gateway.settings.models import Limits, UpstreamSettings
 from gateway.upstream.seam import NotSent, OutcomeUnknown, UpstreamFault
-from gateway.upstream.stack import open_server
 from tests.gateway.upstream.calls import plain, start
+from tests.support.upstreams import open_server
 from tests.support.waiting import expecting
 
 PUPPET = (sys.executable, "-S", str(Path(__file__).with_name("puppet.py")))
@@ -23,7 +23,7 @@ PUPPET = (sys.executable, "-S", str(Path(__file__).with_name("puppet.py")))
 
 @asynccontextmanager
 async def opened(*command, secrets=(), **settings):
-    upstream = open_server(UpstreamSettings(command=command, **settings), Limits(), False, True, secrets)
+    upstream = open_server(UpstreamSettings(command=command, **settings), Limits(), False, secrets)
     try:
         async with expecting("every call to end"):
             yield upstream

@@ -5,9 +5,10 @@ import pytest
 
 from gateway.settings.models import Limits, UpstreamSettings
 from gateway.upstream.probe import probe_era
-from gateway.upstream.stack import Stack, open_server
+from gateway.upstream.stack import Stack
 from tests.gateway.upstream.calls import ANYONE, META, Heard, plain, start
 from tests.support.processes import server_process
+from tests.support.upstreams import open_server
 
 SERVER = (sys.executable, str(Path(__file__).with_name("sdk_server.py")))
 

@@ -8,9 +8,10 @@ from gateway.front.entrance import fixed_entrance
 from gateway.front.modern import Choice, ModernEndpoint
 from gateway.front.server import Front
 from gateway.settings.models import UpstreamSettings
-from gateway.upstream.stack import Stack, open_server
+from gateway.upstream.stack import Stack
 from tests.gateway.front.harness import ENVELOPE, ModernClient, settings
 from tests.support.scripted import tool
+from tests.support.upstreams import open_server
 
 CHILD = """
 import json, sys

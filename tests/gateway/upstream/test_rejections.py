@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.upstream.refusals import Denial
+from gateway.upstream.rejections import Denial
 from gateway.upstream.seam import NotSent
 from tests.gateway.upstream.calls import ALICE, start
 
