@@ -24,7 +24,7 @@ from gateway.migration.keeper import HistoryKeeper
 from gateway.store.opening import open_store
 from gateway.telemetry.logs import call_logger
 from gateway.telemetry.refusals import RefusalLog
-from gateway.telemetry.report import Batches, BatchObserver, CallReport, RefusalReport, alike
+from gateway.telemetry.report import BatchObserver, CallReport, RefusalReport, ReportBatches, alike
 
 if TYPE_CHECKING:
     from adapters.legacy.relay.recording import RelayRecording
@@ -71,7 +71,7 @@ class Core:
 
             self.notes = open_notes(settings.notes)
         self.observers: list[BatchObserver] = [call_logger(settings.log)]
-        self.reports = Batches(self._pass_on)
+        self.reports = ReportBatches(self._pass_on)
         self.runtime = Runtime(lambda: self.generation.settings, self.reports.add)
         self._refusals = RefusalLog()
         self.runtime.refused = self.note_refusal

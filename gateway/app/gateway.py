@@ -17,7 +17,7 @@ from gateway.front.admin import serve_admin
 from gateway.front.auth.sites import MCP_PATH
 from gateway.front.modern import Choice, ModernEndpoint
 from gateway.front.server import Front
-from gateway.front.tapped import TappedWay
+from gateway.front.tapped import TappedClient
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.report import Client
 from gateway.upstream.seam import Caller
@@ -50,7 +50,7 @@ class Gateway:
         self.front.route("DELETE", MCP_PATH, streamable.delete)
         self.front.route("GET", STREAM_PATH, http_sse.get)
         self.front.route("POST", MESSAGE_PATH, http_sse.post)
-        self.front.checks += [
+        self.front.readiness_checks += [
             lambda: "draining" if core.runtime.is_draining else None,
             core.sessions.store.problem,
         ]
@@ -152,7 +152,7 @@ class Gateway:
     def _choose_modern(self, client: Client, caller: Caller, method: str) -> Choice | None:
         chosen = self.core.generation.mounts[caller.mount].choose_modern(client, caller, method)
         if chosen and self.core.taps:
-            chosen.upstream = TappedWay(chosen.upstream, self.core.taps, client)
+            chosen.upstream = TappedClient(chosen.upstream, self.core.taps, client)
         return chosen
 
     async def _snapshots(self) -> list[dict[str, Any]]:

@@ -82,11 +82,11 @@ class OpenConnections:
 class HttpConnection(HeadWatcher):
     """aiohttp's connection, which by itself would wait for a header as long as for a next request."""
 
-    __slots__ = ("_deadline", "_head_bytes", "account", "peers")
+    __slots__ = ("_deadline", "_head_bytes", "account", "all_open")
 
-    def __init__(self, peers: OpenConnections, server: web.Server, **options: Any) -> None:
+    def __init__(self, all_open: OpenConnections, server: web.Server, **options: Any) -> None:
         super().__init__(server, **options)
-        self.peers = peers
+        self.all_open = all_open
         self.account = UNCOUNTED
         self._head_bytes = 0
         self._deadline: asyncio.TimerHandle | None = None
@@ -95,11 +95,11 @@ class HttpConnection(HeadWatcher):
         super().connection_made(transport)
         self._expect_head()
         socket = transport.get_extra_info("socket")
-        self.peers.add(self, socket.fileno() if socket else 0)
+        self.all_open.add(self, socket.fileno() if socket else 0)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)
-        self.peers.remove(self)
+        self.all_open.remove(self)
         self._stop_expecting()
 
     def head_grew(self, size: int) -> None:
@@ -116,7 +116,7 @@ class HttpConnection(HeadWatcher):
 
     def claim(self, account: Account) -> bool:
         """False if that caller may have no more connections."""
-        return self.transport is None or self.peers.claim(self, account)
+        return self.transport is None or self.all_open.claim(self, account)
 
     def abort(self) -> None:
         if self.transport:
@@ -129,7 +129,7 @@ class HttpConnection(HeadWatcher):
 
     def _expect_head(self) -> None:
         if self._deadline is None:
-            seconds = self.peers.limits().client_seconds
+            seconds = self.all_open.limits().client_seconds
             self._deadline = asyncio.get_running_loop().call_later(seconds, self.abort)
 
     def _stop_expecting(self) -> None:

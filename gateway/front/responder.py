@@ -18,10 +18,11 @@ Outgoing = tuple[str | None, bytes]
 
 def within_budget(response: bytes, account: Account) -> bytes:
     """A large response, now counted until the running task ends; or an error in its place."""
-    return response if account.hold().fits(len(response)) else dropped(response, account)
+    return response if account.hold().fits(len(response)) else error_in_place_of(response, account)
 
 
-def dropped(response: bytes, account: Account) -> bytes:
+def error_in_place_of(response: bytes, account: Account) -> bytes:
+    """What a client gets for a response that has no room in `limits.buffer_bytes`."""
     reason = f"{account.budget.refusal}; the call was run, but its result was dropped"
     return encode_response(Malformed.of(ends(response), 0, "").answers, internal(reason))
 

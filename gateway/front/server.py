@@ -42,7 +42,7 @@ class Front:
         self.entrance = entrance
         self.accounts = Accounts(entrance, is_proved)
         self.admissions = Admissions(entrance)
-        self.checks: list[Callable[[], str | None]] = []
+        self.readiness_checks: list[Callable[[], str | None]] = []
         self.refused: RefusalObserver = lambda _: None
         self.url = ""
         """The root on the bound address, once started."""
@@ -220,7 +220,7 @@ class Front:
         return web.Response(text="ok\n")
 
     async def _readiness(self, request: web.Request) -> web.Response:
-        problems = [problem for check in self.checks if (problem := check())]
+        problems = [problem for check in self.readiness_checks if (problem := check())]
         return web.Response(status=503 if problems else 200, text="\n".join(problems or ["ready"]) + "\n")
 
 
@@ -234,7 +234,7 @@ def _resource_of(path: str) -> str:
 
 
 def _too_many(connection: HttpConnection) -> web.StreamResponse:
-    reason = f"Too many connections: limits.connections ({connection.peers.limit})"
+    reason = f"Too many connections: limits.connections ({connection.all_open.limit})"
     response = Refusal(503, reason, {"Retry-After": "1"}).response()
     _end_connection(response)
     return response

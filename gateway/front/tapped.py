@@ -30,8 +30,8 @@ def origin_of(client: Client, caller: Caller, name: str = "") -> CallOrigin:
 
 
 @contextmanager
-def serving(call: TappedCall, answer: Callable[[Exception], Response] = response_for) -> Iterator[None]:
-    """Run a call. If it raises, it ends with the `answer` that its client will get."""
+def tapping_call(call: TappedCall, answer: Callable[[Exception], Response] = response_for) -> Iterator[None]:
+    """The block serves `call`. If it raises, the taps see the `answer` that the client will get."""
     try:
         with call.running():
             yield
@@ -44,8 +44,8 @@ def serving(call: TappedCall, answer: Callable[[Exception], Response] = response
 
 
 @contextmanager
-def sending(call: TappedCall, message: Message) -> Iterator[TappedRequest]:
-    """A request to a server. The block ends it with the response; a fault or a cancellation does so here."""
+def tapping_request(call: TappedCall, message: Message) -> Iterator[TappedRequest]:
+    """Show the taps a request to a server, and its end if the block raises. The caller shows a response."""
     sent = call.request("server", message)
     try:
         yield sent
@@ -54,8 +54,8 @@ def sending(call: TappedCall, message: Message) -> Iterator[TappedRequest]:
         raise
 
 
-class TappedWay(NamedTuple):
-    """The way of one modern client's request, which it shows to the taps as a call."""
+class TappedClient(NamedTuple):
+    """An `Upstream` for one modern client, which shows the taps its request and all that it gets back."""
 
     upstream: Upstream
     taps: Sequence[Tap]
@@ -69,7 +69,7 @@ class TappedWay(NamedTuple):
             call.message("client", True, _as_message(notification))
             await notify(notification)
 
-        with serving(call):
+        with tapping_call(call):
             response = await self.upstream.send(request, show)
         call.end(response)
         return response
@@ -88,7 +88,7 @@ class TappedServer(NamedTuple):
             call.message("server", False, _as_message(notification))
             await notify(notification)
 
-        with sending(call, Message("2.0", method=request.method, params=request.params)) as sent:
+        with tapping_request(call, Message("2.0", method=request.method, params=request.params)) as sent:
             response = await self.server.send(replace(request, meta=request.meta | sent.context), show)
         sent.end(response)
         return response

@@ -46,14 +46,14 @@ def read_request(
         check_size(key, meta.get(key, b""), DESCRIPTION_BYTES)
     if field(meta, CLIENT_CAPABILITIES, Fields) is None:
         raise RpcError(INVALID_PARAMS, f"params._meta lacks {CLIENT_CAPABILITIES}")
-    _match(headers, VERSION_HEADER, version)
+    _check_header(headers, VERSION_HEADER, version)
     if version != MODERN_VERSION:
         raise unsupported_version(version)
-    _match(headers, METHOD_HEADER, method)
+    _check_header(headers, METHOD_HEADER, method)
     name = field(params, NAMED_BY[method], str) if method in NAMED_BY else None
     if name is not None:
-        _match(headers, NAME_HEADER, name)
-    mirrored = {key: _only(headers, key) for key in headers if key.lower().startswith(_PARAM_PREFIX)}
+        _check_header(headers, NAME_HEADER, name)
+    mirrored = {key: _single_header(headers, key) for key in headers if key.lower().startswith(_PARAM_PREFIX)}
     return Request(method, params, meta, caller, mirrored), name
 
 
@@ -83,13 +83,13 @@ def _describe(client_info: bytes) -> Client:
     return Client(info.name, str(info.version), "modern", MODERN_VERSION, "http")
 
 
-def _match(headers: CIMultiDictProxy[str], name: str, expected: str) -> None:
-    value = _only(headers, name)
+def _check_header(headers: CIMultiDictProxy[str], name: str, expected: str) -> None:
+    value = _single_header(headers, name)
     if (decode_value(value) if name is NAME_HEADER else value) != expected:
         raise RpcError(HEADER_MISMATCH, f"The {name} header does not match the body")
 
 
-def _only(headers: CIMultiDictProxy[str], name: str) -> str:
+def _single_header(headers: CIMultiDictProxy[str], name: str) -> str:
     values = headers.getall(name, ())
     if len(values) != 1:
         raise RpcError(HEADER_MISMATCH, f"The {name} header is {'repeated' if values else 'missing'}")

@@ -96,7 +96,7 @@ class BatchObserver(Protocol):
     def __call__(self, *reports: CallReport) -> None: ...
 
 
-class Batches:
+class ReportBatches:
     """Gathers call reports into batches, which cost less to log. Only successes are held back."""
 
     def __init__(self, observe: BatchObserver) -> None:

@@ -244,7 +244,7 @@ def _probed_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return probed
 
 
-def unanswered(response: aiohttp.ClientResponse, what: str = "no JSON-RPC response") -> UpstreamFault:
+def no_response_fault(response: aiohttp.ClientResponse, what: str = "no JSON-RPC response") -> UpstreamFault:
     """The fault for an HTTP response that holds no answer."""
     status = response.status
     if 300 <= status < 400:

@@ -17,11 +17,11 @@ from gateway.protocol.headers import (
 )
 from gateway.protocol.jsonrpc import Malformed, Response, decode, field
 from gateway.settings.models import Limits
-from gateway.upstream.connection import Connection, unanswered
+from gateway.upstream.connection import Connection, no_response_fault
 from gateway.upstream.replies import ReplyReader, arrived_body, is_event_stream
 from gateway.upstream.seam import Notify, Request
 from gateway.upstream.silence import SilenceLimit, silence_timers
-from gateway.upstream.wire import add_trace_headers, answers, encode_outgoing, incoming
+from gateway.upstream.wire import add_trace_headers, encode_outgoing, is_response_to, read_incoming
 
 _USUAL_HEADERS = {"Content-Type": JSON, "Accept": f"{JSON}, {EVENT_STREAM}", VERSION_HEADER: MODERN_VERSION}
 
@@ -77,9 +77,9 @@ def _response_in(body: bytes, reply: ClientResponse, id: int) -> Response:
     try:
         message = decode(body)
     except Malformed as problem:
-        raise unanswered(reply, _unreadable(problem, id) or "no JSON-RPC response") from None
-    if not answers(message, id):
-        raise unanswered(reply)
+        raise no_response_fault(reply, _unreadable(problem, id) or "no JSON-RPC response") from None
+    if not is_response_to(message, id):
+        raise no_response_fault(reply)
     return Response(message.result, message.error, reply.status)
 
 
@@ -103,16 +103,16 @@ async def _follow_stream(
                 or "a stream that held something other than JSON-RPC, and no response"
             )
             continue
-        if answers(message, id):
+        if is_response_to(message, id):
             return Response(message.result, message.error, reply.status)
-        item = incoming(request, message) if message.method is not None else None
+        item = read_incoming(request, message) if message.method is not None else None
         if isinstance(item, Response):
             return Response(item.result, item.error, reply.status)
         if item:
             if item.method == ACKNOWLEDGED and request.method == LISTEN:
                 silence.lift()
             await notify(item)
-    raise unanswered(reply, ending)
+    raise no_response_fault(reply, ending)
 
 
 def _unreadable(problem: Malformed, id: int) -> str | None:

@@ -19,7 +19,14 @@ from gateway.protocol.envelope import LISTEN
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Notification, Response, fields, required
 from gateway.settings.models import Limits
-from gateway.upstream.listen_stream import LIST_CHANGES, UPDATED, Deliver, Failure, ListenFilter, ListenStream
+from gateway.upstream.listen_stream import (
+    LIST_CHANGES,
+    UPDATED,
+    Deliver,
+    ListenFailure,
+    ListenFilter,
+    ListenStream,
+)
 from gateway.upstream.retry import pause_after
 from gateway.upstream.seam import Caller, Challenge, Notify, Request, Upstream
 
@@ -44,7 +51,7 @@ class Topic:
         self.watchers: dict[object, Deliver] = {}
         self.stream: ListenStream | None = None
         self.settled = asyncio.Event()
-        self.failure: Failure | None = None
+        self.failure: ListenFailure | None = None
         self.missed = False
         """Whether the watchers must be told to catch up once the stream is live."""
 
@@ -208,7 +215,7 @@ class ListenGroup:
                 await asyncio.sleep(pause_after(failures, failure))
         self._merging = None
 
-    async def _merge(self, parts: list[ListenStream]) -> Failure | None:
+    async def _merge(self, parts: list[ListenStream]) -> ListenFailure | None:
         """Replace the streams with their union. If the server refuses that, they stay as they are."""
         topics = [topic for part in parts for topic in self._served[part]]
         uris = sorted(str(topic.subject) for topic in topics)

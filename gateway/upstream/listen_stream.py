@@ -25,7 +25,7 @@ LIST_CHANGES = {
     "resourcesListChanged": "notifications/resources/list_changed",
 }
 
-Failure = RpcError | UpstreamFault
+ListenFailure = RpcError | UpstreamFault
 Deliver = Callable[[Notification], None]
 
 
@@ -59,7 +59,7 @@ class ListenStream:
         self.wanted = wanted
         self.accepted = ListenFilter()
         self.live = False
-        self.failure: Failure | None = None
+        self.failure: ListenFailure | None = None
         self.tried = asyncio.Event()
         """Set once the current attempt has been acknowledged or has failed."""
         self._owner = owner
@@ -91,7 +91,7 @@ class ListenStream:
                 async with asyncio.timeout(pause_after(failures, self.failure)):
                     await self._hurry.wait()
 
-    async def _attempt(self) -> Failure:
+    async def _attempt(self) -> ListenFailure:
         async def notify(notification: Notification) -> None:
             if notification.method == ACKNOWLEDGED and not self.live:
                 self._accept(notification.params)

@@ -23,7 +23,7 @@ from gateway.settings.models import Limits
 from gateway.upstream.child import ChildProcess, Command, start_child
 from gateway.upstream.seam import Notify, NotSent, OutcomeUnknown, Request, UpstreamFault
 from gateway.upstream.silence import SilenceLimit, silence_timers
-from gateway.upstream.wire import CANCELLED, PROGRESS, encode_outgoing, incoming
+from gateway.upstream.wire import CANCELLED, PROGRESS, encode_outgoing, read_incoming
 
 log = logging.getLogger("eragate")
 
@@ -163,7 +163,7 @@ class StdioUpstream:
         id = self._owner(message)
         if (call := self._calls.get(id)) is None:
             return
-        item = incoming(call.request, message)
+        item = read_incoming(call.request, message)
         if isinstance(item, Response):
             self._failures = 0
             self._finish(id, item)

@@ -46,7 +46,7 @@ def add_trace_headers(headers: dict[str, str], meta: Fields) -> None:
         headers |= _fill(headers, _trace_in(meta))
 
 
-def answers(message: Message, id: object) -> bool:
+def is_response_to(message: Message, id: object) -> bool:
     """Whether a message in the reply to one POST is its response.
 
     Any error is, since a server that refuses a request unread cannot know its id.
@@ -54,7 +54,7 @@ def answers(message: Message, id: object) -> bool:
     return message.method is None and (message.id == id or message.error is not None)
 
 
-def incoming(request: Request, message: Message) -> Notification | Response | None:
+def read_incoming(request: Request, message: Message) -> Notification | Response | None:
     """What a message from the server means to the request that it belongs to, if anything."""
     if message.method is None:
         return Response(message.result, message.error)

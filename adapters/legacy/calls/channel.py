@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from gateway.front.responder import Outgoing, dropped
+from gateway.front.responder import Outgoing, error_in_place_of
 from gateway.shares.budget import SMALL_BYTES, Account, Hold
 from gateway.upstream.seam import Challenge
 
@@ -57,7 +57,7 @@ class BatchChannel:
         if len(response) >= SMALL_BYTES:
             self._account.hold().shrink(0)  # The response passes from its call's hold to the batch's.
             if not self._hold.cover(self._hold.size + len(response)):
-                response = dropped(response, self._account)
+                response = error_in_place_of(response, self._account)
         self._responses.append(response)
 
     def challenge(self, challenge: Challenge) -> bool:

@@ -52,7 +52,7 @@ class MultiSelectAsCheckboxes(Struct, tag="checkboxes", omit_defaults=True):
             return None
         if not _within(len(chosen), self.least, self.most):
             raise BadAnswer(
-                f"Choose{_bounds(self.least, self.most)} of the options of {self.title or name!r}"
+                f"Choose{_bounds_in_words(self.least, self.most)} of the options of {self.title or name!r}"
             )
         return raw(chosen)
 
@@ -68,7 +68,7 @@ class NumberAsText(Struct, tag="number", omit_defaults=True):
 
     @property
     def wanted(self) -> str:
-        bounds = _bounds(self.least, self.most)
+        bounds = _bounds_in_words(self.least, self.most)
         return ("a whole number" if self.whole else "a number") + (bounds and f",{bounds}")
 
     def read(self, name: str, content: Fields) -> Raw | None:
@@ -149,7 +149,7 @@ def _reshape(schema: bytes, rich: bool, simple: bool) -> tuple[Raw, dict[str, St
             continue
         if simple and field.get("type") in ("number", "integer"):
             field, stand_ins[name] = _as_text(field, name in required)
-        shown[name] = field if rich else _plain(field)
+        shown[name] = field if rich else _for_2025_06_18(field)
     root: dict[str, Any] = {"$schema": form.dialect} if rich and form.dialect else {}
     root |= {"type": "object", "properties": shown}
     if form.required is not None:
@@ -188,7 +188,7 @@ def prefilled(shown: Raw, content: Fields, hides_defaults: bool) -> Raw:
             continue
         field["default"] = _spelled(value) if field.get("type") == "string" else value
         if hides_defaults and not is_box:
-            field["description"] = _noted(field, f"you entered: {_spelled(value)}")
+            field["description"] = _description_with(field, f"you entered: {_spelled(value)}")
     return raw(form)
 
 
@@ -205,7 +205,7 @@ def _self_contained(field: Property, definitions: dict[str, Property]) -> Proper
     return {keyword: value for keyword, value in field.items() if value is not None}
 
 
-def _plain(field: Property) -> Property:
+def _for_2025_06_18(field: Property) -> Property:
     field = dict(field)
     options = msgspec.convert(field, _ChoiceSchema).options() if "oneOf" in field else []
     if options:
@@ -214,7 +214,7 @@ def _plain(field: Property) -> Property:
     if "default" in field and field.get("type") != "boolean":
         default = field.pop("default")
         label = next((title for value, title in options if value == default), _spelled(default))
-        field["description"] = _noted(field, f"default: {label}")
+        field["description"] = _description_with(field, f"default: {label}")
     return field
 
 
@@ -222,8 +222,8 @@ def _as_checkboxes(
     name: str, field: Property, required: bool, taken: set[str]
 ) -> tuple[dict[str, Property], MultiSelectAsCheckboxes]:
     select = msgspec.convert(field, _MultiSelectSchema)
-    bounds = _bounds(select.min_items or None, select.max_items)
-    description = _noted(field, f"choose{bounds or ' any'}")
+    bounds = _bounds_in_words(select.min_items or None, select.max_items)
+    description = _description_with(field, f"choose{bounds or ' any'}")
     boxes: dict[str, Property] = {}
     options: Fields = {}
     for number, (value, title) in enumerate(select.items.options(), 1):
@@ -256,7 +256,7 @@ def _as_text(field: Property, required: bool) -> tuple[Property, NumberAsText]:
         required and "default" not in field,
         str(field.get("title", "")),
     )
-    text = {"type": "string", "description": _noted(field, number.wanted)}
+    text = {"type": "string", "description": _description_with(field, number.wanted)}
     if "title" in field:
         text["title"] = field["title"]
     if "default" in field:
@@ -264,7 +264,7 @@ def _as_text(field: Property, required: bool) -> tuple[Property, NumberAsText]:
     return text, number
 
 
-def _noted(field: Property, note: str) -> str:
+def _description_with(field: Property, note: str) -> str:
     return f"{field['description']} ({note})" if field.get("description") else note[0].upper() + note[1:]
 
 
@@ -276,6 +276,6 @@ def _within(amount: Decimal | int, least: Decimal | int | None, most: Decimal | 
     return (least is None or amount >= least) and (most is None or amount <= most)
 
 
-def _bounds(least: object, most: object) -> str:
+def _bounds_in_words(least: object, most: object) -> str:
     limits = [f" {word} {n}" for word, n in (("at least", least), ("at most", most)) if n is not None]
     return " and".join(limits)

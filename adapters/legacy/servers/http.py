@@ -24,11 +24,11 @@ from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
 from gateway.protocol.jsonrpc import Malformed, Message, Response, decode, encode, split_batch
 from gateway.settings.models import Limits
-from gateway.upstream.connection import unanswered
+from gateway.upstream.connection import no_response_fault
 from gateway.upstream.replies import is_event_stream
 from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault
 from gateway.upstream.silence import SilenceLimit, silence_timers
-from gateway.upstream.wire import TooLarge, answers
+from gateway.upstream.wire import TooLarge, is_response_to
 
 log = logging.getLogger("eragate")
 
@@ -73,8 +73,8 @@ class StreamableLink:
                     if response := await inbox.read(self._access.events(reply, silence, caller.account)):
                         return response
                     if is_event_stream(reply):
-                        raise unanswered(reply, "a stream that ended before its response")
-                    raise unanswered(reply)
+                        raise no_response_fault(reply, "a stream that ended before its response")
+                    raise no_response_fault(reply)
             except (NotSent, OutcomeUnknown) as fault:
                 if inbox.cursor.event_id is None or isinstance(fault, TooLarge):
                     raise
@@ -85,7 +85,7 @@ class StreamableLink:
             async with self._send("POST", remote, caller, encode(message)) as reply:
                 await self._check_session(reply, remote, caller)
                 if reply.status >= 500:
-                    raise unanswered(reply, "an error")
+                    raise no_response_fault(reply, "an error")
 
     async def listen(
         self, remote: ServerSession, caller: Caller, cursor: Cursor, deliver: Deliver, opened: asyncio.Event
@@ -96,7 +96,7 @@ class StreamableLink:
                     # A 404 may mean no more than that the server has no route for GET.
                     if reply.status in (400, 404) and remote.id and await self._is_lost(remote, caller):
                         raise SessionLost
-                    raise unanswered(reply, "no stream")
+                    raise no_response_fault(reply, "no stream")
                 opened.set()
                 await _Inbox(cursor, deliver).read(self._access.events(reply, None, caller.account))
         except OutcomeUnknown as fault:
@@ -108,7 +108,7 @@ class StreamableLink:
         with SilenceLimit(self._silence_timers):
             async with self._send("POST", ServerSession(), caller, encode(own_request("ping"))) as reply:
                 if reply.status == 429 or reply.status >= 500:
-                    raise unanswered(reply, "an error")
+                    raise no_response_fault(reply, "an error")
 
     async def end(self, remote: ServerSession, caller: Caller) -> None:
         if remote.id:
@@ -188,6 +188,6 @@ class _Inbox:
                     if self.silence and is_question(message):
                         self.silence.lift()  # The server may be waiting for a person.
                     await self.deliver(message)
-                elif self.request and answers(message, self.request.id):
+                elif self.request and is_response_to(message, self.request.id):
                     return Response(message.result, message.error)
         return None

@@ -14,7 +14,7 @@ from adapters.legacy.servers.link import SessionLost
 from adapters.legacy.servers.pipe import Pipe, Receiver
 from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON
-from gateway.upstream.connection import unanswered
+from gateway.upstream.connection import no_response_fault
 from gateway.upstream.seam import Caller, NotSent
 
 
@@ -71,7 +71,7 @@ class _StreamPipe:
             if reply.status == 404:
                 raise SessionLost
             if reply.status >= 300:
-                raise unanswered(reply, "a refusal of the message")
+                raise no_response_fault(reply, "a refusal of the message")
 
     async def read(self) -> str:
         async for event in self.events:

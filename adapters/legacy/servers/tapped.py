@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from adapters.legacy.servers.link import Deliver, Link, ServerSession
-from gateway.front.tapped import sending
+from gateway.front.tapped import tapping_request
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Message, Response, field, raw
 from gateway.telemetry.taps import running_call
@@ -25,7 +25,7 @@ class TappedLink:
     async def open(self, caller: Caller, initialize: Message) -> tuple[Response, ServerSession]:
         if (call := running_call.get()) is None:
             return await self._link.open(caller, initialize)
-        with sending(call, initialize) as sent:
+        with tapping_request(call, initialize) as sent:
             response, remote = await self._link.open(caller, _with_context(initialize, sent.context))
         sent.end(response)
         return response, remote
@@ -40,7 +40,7 @@ class TappedLink:
             call.message("server", False, message)
             await deliver(message)
 
-        with sending(call, request) as sent:
+        with tapping_request(call, request) as sent:
             request = _with_context(request, sent.context)
             response = await self._link.request(remote, caller, request, show, can_ask)
         sent.end(response)

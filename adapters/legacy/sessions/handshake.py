@@ -18,13 +18,13 @@ from gateway.upstream.seam import Caller
 ABANDONED_SECONDS = 5
 """How long a handshake goes on after its client has hung up. Only a finished one can be undone."""
 
-Opened = tuple[Session, Fields]
+OpenedSession = tuple[Session, Fields]
 """A new session, and the result of its `initialize`."""
 
 
 async def open_session(
     sessions: Sessions, params: Fields, caller: Caller, transport: str, stored: bool
-) -> Opened:
+) -> OpenedSession:
     opening = asyncio.create_task(_open(sessions, params, caller, transport, stored))
     try:
         return await asyncio.shield(opening)
@@ -40,7 +40,9 @@ def client_info(params: Fields) -> dict[str, Any]:
     return {**info, "name": str(info.get("name", "unknown")), "version": str(info.get("version", "unknown"))}
 
 
-async def _open(sessions: Sessions, params: Fields, caller: Caller, transport: str, stored: bool) -> Opened:
+async def _open(
+    sessions: Sessions, params: Fields, caller: Caller, transport: str, stored: bool
+) -> OpenedSession:
     began, mount = time(), caller.mount
     for name in ("clientInfo", "capabilities"):
         check_size(name, params.get(name, b""), DESCRIPTION_BYTES)
@@ -67,7 +69,7 @@ async def _open(sessions: Sessions, params: Fields, caller: Caller, transport: s
         sessions.runtime.observe(report)
 
 
-async def _end_unwanted(opening: asyncio.Task[Opened]) -> None:
+async def _end_unwanted(opening: asyncio.Task[OpenedSession]) -> None:
     with suppress(TimeoutError, *EXPECTED_FAILURES):
         async with asyncio.timeout(ABANDONED_SECONDS):
             session, _ = await opening

@@ -223,8 +223,8 @@ class Sessions:
         self._let_go(session)
 
     def _keep(self, session: Session, caller: Caller) -> None:
-        self._known[session.id], session.holder = session, caller.account.name
-        self._shares.add(session.holder, 1)
+        self._known[session.id], session.account_name = session, caller.account.name
+        self._shares.add(session.account_name, 1)
 
     def _let_go(self, session: Session) -> None:
         """Forget this process's copy of a session. In a shared store, the session itself may live on."""
@@ -233,7 +233,7 @@ class Sessions:
         if session.hold:
             session.hold.release()
         if self._known.pop(session.id, None):
-            self._shares.add(session.holder, -1)
+            self._shares.add(session.account_name, -1)
         self._stale.discard(session.id)
         self._evicted.discard(session.id)
         self.usage(session.record.mount, session.record.backend).leave()

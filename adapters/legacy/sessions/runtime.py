@@ -27,7 +27,7 @@ class Runtime:
         self.calls: dict[CallDriver, str] = {}
         """The open calls, and the caller whose share each counts towards."""
         self.call_shares = Ledger()
-        self.arguments: dict[CallDriver, Hold] = {}
+        self.argument_holds: dict[CallDriver, Hold] = {}
         """Room in the budget for large arguments, which a call may keep after its request has gone."""
         self.streaming: set[str] = set()
         """The ids of the sessions that hold a stream of their own open here."""

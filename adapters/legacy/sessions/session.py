@@ -121,7 +121,7 @@ class Session:
     __slots__ = (
         *("runtime", "loop", "store", "id", "record", "revision", "client", "features", "envelope", "caller"),
         *("is_refused", "is_shared", "calls", "stream", "streams", "used", "touched", "ended"),
-        *("held_answers", "hold", "holder", "_owner", "_changed"),
+        *("held_answers", "hold", "account_name", "_owner", "_changed"),
     )  # fmt: skip
 
     def __init__(
@@ -143,7 +143,7 @@ class Session:
         self.is_refused = False
         """The server has answered those credentials with 401."""
         self.hold: Hold | None = None
-        self.holder = ""
+        self.account_name = ""
         """The caller whose share of this process's sessions it counts towards."""
         self.calls: dict[str, CallDriver] = {}
         self.held_answers = 0
@@ -286,13 +286,13 @@ class Session:
     def start_call(
         self, id: Id, method: str, params: Fields | None, caller: Caller, channel: ReplyChannel
     ) -> CallDriver:
-        return self._hold(CallDriver.start(self, id, method, params, caller, channel))
+        return self._register(CallDriver.start(self, id, method, params, caller, channel))
 
     def call_named(self, name: str) -> CallDriver:
         """Use it in a `with` block. A process has one driver a call: no store tells it of its own writes."""
-        return self.calls.get(name) or self._hold(CallDriver.watch(self, name))
+        return self.calls.get(name) or self._register(CallDriver.watch(self, name))
 
-    def _hold(self, call: CallDriver) -> CallDriver:
+    def _register(self, call: CallDriver) -> CallDriver:
         self.calls[call.name] = call
         self.runtime.calls[call] = caller = self.caller.account.name
         self.runtime.call_shares.add(caller, 1)
@@ -349,8 +349,8 @@ class Session:
         if self.calls.get(call.name) is call:
             runtime, driver = self.runtime, self.calls.pop(call.name)
             runtime.call_shares.add(runtime.calls.pop(driver), -1)
-            if driver in runtime.arguments:
-                runtime.arguments.pop(driver).release()
+            if driver in runtime.argument_holds:
+                runtime.argument_holds.pop(driver).release()
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         return self.runtime.spawn(work)

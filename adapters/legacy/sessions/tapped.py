@@ -12,7 +12,7 @@ from adapters.legacy.calls.record import NeedsAnswers
 from adapters.legacy.sessions.ids import public_id
 from adapters.legacy.sessions.record import SessionRecord
 from adapters.legacy.sessions.session import Backend, Session
-from gateway.front.tapped import CANCELLED, origin_of, serving
+from gateway.front.tapped import CANCELLED, origin_of, tapping_call
 from gateway.protocol.jsonrpc import Fields, Malformed, Message, Response, decode, raw
 from gateway.telemetry.taps import CallOrigin, Tap, TappedCall, TappedRequest
 from gateway.upstream.seam import Caller
@@ -93,7 +93,7 @@ class _TappedBackend:
     ) -> tuple[SessionRecord, Fields]:
         request = Message("2.0", method="initialize", params=params)
         tapped = TappedCall(self._taps.taps, origin_of(draft.client, caller), request)
-        with serving(tapped):
+        with tapping_call(tapped):
             record, result = await self._backend.initialize(draft, params, caller)
         tapped.end(Response(result))
         return record, result
@@ -102,7 +102,7 @@ class _TappedBackend:
         watched = self._taps.calls.get(call.name) or self._begin(session, call)
         watched.settle()
         try:
-            with serving(watched.tapped, partial(response_for_call, call.method)):
+            with tapping_call(watched.tapped, partial(response_for_call, call.method)):
                 result = await self._backend.serve(session, cast(Call, watched))
         except BaseException:
             self._taps.forget(call.name, CANCELLED)

@@ -18,7 +18,7 @@ from adapters.legacy.sessions.session import ASKED, Session
 from adapters.legacy.settings import LegacySettings
 from adapters.legacy.translate import rounds, scope, subscriptions, tasks
 from adapters.legacy.translate.exchange import Exchange, ModernSide
-from adapters.legacy.translate.subscriptions import LIST_CHANGES
+from adapters.legacy.translate.subscriptions import CAPABILITY_BY_CHANGE
 from gateway.ask.advice import advised
 from gateway.background import Usage
 from gateway.protocol.envelope import (
@@ -85,7 +85,7 @@ class Translate:
             draft,
             capabilities=raw(capabilities),
             list_changes=tuple(
-                k for k, kind in LIST_CHANGES.items() if offered.get(kind, {}).get("listChanged")
+                k for k, kind in CAPABILITY_BY_CHANGE.items() if offered.get(kind, {}).get("listChanged")
             ),
             # A legacy server could log unasked; a modern one is silent without a level.
             log_level="info" if "logging" in offered and workarounds.logs else None,
@@ -112,7 +112,7 @@ class Translate:
                     await session.stream.until_fed()
                 if method in _LOCAL:
                     return await self._answer_here(session, call, call.params or {})
-                call.keep(work := _work(session, call.params or {}))
+                call.keep(work := _work_from(session, call.params or {}))
                 exchange = Exchange(session, call, work, self._side)
                 if method == "tools/call":
                     call.note_tool(tool := required(work.params, "name", str))
@@ -217,7 +217,7 @@ class Translate:
         return False
 
 
-def _work(session: Session, given: Fields) -> Work:
+def _work_from(session: Session, given: Fields) -> Work:
     if NULL in given.values() or EMPTY_LIST in given.values():
         # Some serialisers write an absent field as null, and an empty object as `[]`. A server refuses both.
         given = {k: v for k, v in given.items() if v != NULL and (v != EMPTY_LIST or k not in _OBJECTS)}

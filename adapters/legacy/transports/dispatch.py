@@ -96,7 +96,7 @@ async def request(
         return session.start_call(id, method, params, caller, channel)
     elif (hold := Hold(account)).cover(size):
         call = session.start_call(id, method, params, caller, channel)
-        runtime.arguments[call] = hold
+        runtime.argument_holds[call] = hold
         return call
     else:
         refusal = internal(f"{account.budget.refusal}; the call was not run")

@@ -75,13 +75,15 @@ class StreamableHttp:
         id = dispatch.request_id(message)
         version = headers.get(VERSION_HEADER)
         session = (
-            self._sessions.known(headers.get(SESSION_HEADER, ""), caller) if _is_known(version) else None
+            self._sessions.known(headers.get(SESSION_HEADER, ""), caller)
+            if _is_legacy_version(version)
+            else None
         )
         if session is None and is_modern(headers, message):
             return await self._modern(request, caller, message)
         try:
             if id is None:
-                return await self._take(request, caller, session, message)
+                return await self._receive(request, caller, session, message)
             if message.method == "initialize":
                 return await self._initialize(request, caller, id, message)
             if session is None and (session := await self._find(request, caller)) is None:
@@ -110,7 +112,7 @@ class StreamableHttp:
                 return await reply.wait(call)
         except EXPECTED_FAILURES as problem:
             raise as_status(problem) from None
-        return await self._hold(request, caller, session, reply)
+        return await self._serve_own_stream(request, caller, session, reply)
 
     async def delete(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         if not request.headers.get(SESSION_HEADER):
@@ -141,7 +143,7 @@ class StreamableHttp:
         responder = Responder(request, _accepted(request)[0], self._runtime.settings().limits.client_seconds)
         return await responder.end((None, encode_response(id, response)), headers=headers)
 
-    async def _take(
+    async def _receive(
         self, request: web.Request, caller: Caller, session: Session | None, message: Message
     ) -> web.Response:
         if session := session or await self._find(request, caller):
@@ -166,7 +168,9 @@ class StreamableHttp:
             session.end("closed")
 
     async def _check_session(self, request: web.Request, caller: Caller) -> None:
-        if self._runtime.settings().legacy.sessionless or not _is_known(request.headers.get(VERSION_HEADER)):
+        if self._runtime.settings().legacy.sessionless or not _is_legacy_version(
+            request.headers.get(VERSION_HEADER)
+        ):
             return
         with suppress(*EXPECTED_FAILURES):  # It will recur, and is then an answer to the request's id.
             if await self._find(request, caller) is None:
@@ -182,7 +186,7 @@ class StreamableHttp:
             raise as_status(problem) from None
         return await reply.wait(None)
 
-    async def _hold(
+    async def _serve_own_stream(
         self, request: web.Request, caller: Caller, session: Session, reply: Reply
     ) -> web.StreamResponse:
         limit = self._runtime.settings().limits.session_calls
@@ -208,7 +212,7 @@ class StreamableHttp:
 
     async def _find(self, request: web.Request, caller: Caller) -> Session | None:
         # The session's version governs: real clients send another known one, or none.
-        if not _is_known(version := request.headers.get(VERSION_HEADER, "")):
+        if not _is_legacy_version(version := request.headers.get(VERSION_HEADER, "")):
             known = ", ".join(REVISIONS)
             raise Refusal(400, f"{VERSION_HEADER} is {version[:64]!r}; a session takes one of {known}")
         return await self._sessions.find(request.headers.get(SESSION_HEADER, ""), caller)
@@ -220,7 +224,7 @@ class StreamableHttp:
         raise _no_session(request)
 
 
-def _is_known(version: str | None) -> bool:
+def _is_legacy_version(version: str | None) -> bool:
     """Clients that set the header twice send its values joined."""
     return not version or version in FEATURES or all(v.strip() in FEATURES for v in version.split(","))
 

@@ -73,7 +73,7 @@ async def test_probes_need_no_allowed_host_and_a_problem_fails_readiness_only():
     async with running() as it:
         probe = {"Host": "kubelet.internal"}
         assert (await fetch(it.root + "/readyz", headers=probe)).status == 200
-        it.front.checks += [lambda: None, lambda: "draining"]
+        it.front.readiness_checks += [lambda: None, lambda: "draining"]
         response = await fetch(it.root + "/readyz", headers=probe)
         assert (response.status, await response.text()) == (503, "draining\n")
         assert (await fetch(it.root + "/healthz", headers=probe)).status == 200

@@ -1,4 +1,4 @@
-from gateway.telemetry.report import BATCH_REPORTS, Batches, CallReport, Client
+from gateway.telemetry.report import BATCH_REPORTS, CallReport, Client, ReportBatches
 from tests.gateway.upstream.calls import until
 
 CLIENT = Client("editor", "1", "legacy", "2025-11-25", "http")
@@ -7,7 +7,7 @@ OK, FAILED = (CallReport(CLIENT, None, "new", "ping", None, outcome, 0) for outc
 
 async def test_successes_wait_for_a_failure_a_full_batch_or_a_flush():
     seen = []
-    batches = Batches(lambda *reports: seen.append(list(reports)))
+    batches = ReportBatches(lambda *reports: seen.append(list(reports)))
     for report in [OK, FAILED, *[OK] * (BATCH_REPORTS + 1)]:
         batches.add(report)
     assert seen == [[OK, FAILED], [OK] * BATCH_REPORTS]
@@ -18,7 +18,7 @@ async def test_successes_wait_for_a_failure_a_full_batch_or_a_flush():
 
 async def test_a_lone_success_is_passed_on_by_itself_every_time():
     seen = []
-    batches = Batches(seen.append)
+    batches = ReportBatches(seen.append)
     for _ in range(2):
         batches.add(OK)
         await until(lambda: seen, "the report")
