@@ -10,7 +10,7 @@ import click
 
 from adapters.legacy.settings import LegacySettings
 from gateway.app.commands.event_loop import run
-from gateway.app.stdio import serve_one_client
+from gateway.app.commands.stdio.run import serve_one_client
 from gateway.cli import flags
 from gateway.settings.loading import load_settings, upstream_flags
 from gateway.settings.models import CannotRun, read_secret

@@ -4,10 +4,8 @@ import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from adapters.legacy.settings import LegacySettings
 from gateway.app.mounts.opened_server import Server
 from gateway.ask.advice import advised
-from gateway.ask.browser import default_mode
 from gateway.front.auth.sites import is_loopback
 from gateway.protocol.envelope import LISTEN
 from gateway.protocol.jsonrpc import Response
@@ -23,13 +21,6 @@ log = logging.getLogger("eragate")
 def is_private(settings: Settings) -> bool:
     """Only this machine can call, so anonymous callers may be taken for one person."""
     return is_loopback(settings.listen.host) and settings.http.public_url is None
-
-
-def ask_for_one_client(settings: LegacySettings) -> AskSettings:
-    """`[ask]` with the default mode of `eragate stdio`. Settings that mask elicitation get no default."""
-    if settings.ask.mode or any("elicitation" in each.mask for each in settings.clients):
-        return settings.ask
-    return settings.ask.model_copy(update={"mode": default_mode()})
 
 
 def warn_of_unreachable_links(mounts: Iterable[Settings]) -> None:

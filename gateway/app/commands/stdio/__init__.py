@@ -1,1 +1,1 @@
-"""What `eragate stdio` does."""
+"""What `eragate stdio` does. Start at `run.py`."""

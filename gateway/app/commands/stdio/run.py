@@ -12,13 +12,13 @@ from gateway.app.commands.personal_sign_in import for_one_person
 from gateway.app.commands.stdio.host import Host
 from gateway.app.commands.stdio.sign_in_lobby import Lobby
 from gateway.app.core import Core
-from gateway.app.mounts.asking import ask_for_one_client
 from gateway.app.mounts.signing_in import sign_in_of
+from gateway.ask.browser import default_mode
 from gateway.front.auth.gate import Gate
 from gateway.front.entrance import fixed_entrance
 from gateway.front.http import Refusal
 from gateway.front.server import Front
-from gateway.settings.models import Address, CannotRun, Settings
+from gateway.settings.models import Address, AskSettings, CannotRun, Settings
 
 
 async def serve_one_client(settings: LegacySettings, headers: dict[str, str]) -> None:
@@ -80,4 +80,11 @@ def _for_one_client(settings: LegacySettings, headers: dict[str, str]) -> Legacy
     http = settings.http.model_copy(update={"tls_cert_file": None, "tls_key_file": None})
     auth = settings.auth.model_copy(update={"task_key_env": None})
     changed = {"upstreams": upstreams, "servers": {}, "store": None, "http": http, "auth": auth}
-    return settings.model_copy(update={**changed, "ask": ask_for_one_client(settings)})
+    return settings.model_copy(update={**changed, "ask": _ask_for_one_client(settings)})
+
+
+def _ask_for_one_client(settings: LegacySettings) -> AskSettings:
+    """`[ask]` with the default mode of `eragate stdio`. Settings that mask elicitation get no default."""
+    if settings.ask.mode or any("elicitation" in each.mask for each in settings.clients):
+        return settings.ask
+    return settings.ask.model_copy(update={"mode": default_mode()})
