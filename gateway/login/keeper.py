@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from yarl import URL
 
 from gateway.login.record import Attempt, Json, RecordFile, SignInFailed, SignInRecord
+from gateway.settings.extras import missing_extra
 from gateway.settings.models import OAuthSettings, UpstreamSettings
 
 if TYPE_CHECKING:
@@ -125,7 +126,7 @@ class SignInKeeper:
         try:
             from gateway.login.oauth import OAuthClient
         except ImportError:
-            raise SignInFailed("Signing in needs an extra: pip install 'eragate[login]'") from None
+            raise SignInFailed(missing_extra("Signing in", "login")) from None
         return OAuthClient(self.url, OAuthSettings.model_validate(oauth), self._ca_file)
 
 

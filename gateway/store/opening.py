@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+from gateway.settings.extras import missing_extra
 from gateway.settings.models import CannotRun, Settings, read_secret
 from gateway.store.base import CurrentLimits, Store
 from gateway.store.memory import MemoryStore
@@ -16,7 +17,7 @@ def open_store(settings: Settings, limits: CurrentLimits) -> Store:
 
         return SqliteStore(Path(settings.store).expanduser().absolute(), limits, settings.workers > 1)
     if find_spec("redis") is None:
-        raise CannotRun("A Redis store needs the extra `redis`: pip install 'eragate[redis]'")
+        raise CannotRun(missing_extra("A Redis store", "redis"))
     from gateway.store.redis import RedisStore
 
     return RedisStore(settings.store.strip(), read_secret(settings.store_password_env), limits)

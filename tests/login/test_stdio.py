@@ -106,4 +106,4 @@ async def test_a_token_given_by_flag_wins_and_its_variable_is_filled_in(desktop,
 async def test_without_the_extra_the_client_is_told_what_to_install(issuer, launch, tmp_path):
     (tmp_path / "mcp.py").write_text("raise ImportError")
     copy = await launch(issuer.url, PYTHONPATH=str(tmp_path))
-    assert "pip install 'eragate[login]'" in (await copy.greet())["error"]["message"]
+    assert "'eragate[login] @ git+URL'" in (await copy.greet())["error"]["message"]

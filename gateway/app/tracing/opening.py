@@ -2,6 +2,7 @@
 
 import logging
 
+from gateway.settings.extras import missing_extra
 from gateway.settings.models import CannotRun, Log
 from gateway.telemetry.taps import Tap, wants_spans
 
@@ -21,7 +22,7 @@ def open_taps(settings: Log) -> list[Tap]:
             taps.append(Spans())
         except ImportError:
             # The variables may be meant for a child, or for every program on the machine.
-            log.warning("OTEL_* asks for spans, which need the extra: pip install 'eragate[otel]'")
+            log.warning(missing_extra("Sending the spans that OTEL_* asks for", "otel"))
         except ValueError as problem:
             raise CannotRun(f"An OTEL_* variable is not valid: {problem}") from None
     return taps
