@@ -10,6 +10,7 @@ from aiohttp.helpers import TimerNoop
 from aiohttp.http import StreamWriter
 from aiohttp.streams import EMPTY_PAYLOAD
 from aiohttp.typedefs import Handler
+from multidict import CIMultiDictProxy
 from yarl import URL
 
 Shortcut = Callable[[Handler, web.Request], Awaitable[web.StreamResponse]]
@@ -33,7 +34,6 @@ class RepeatedPost(aiohttp.ClientRequest):
         self._connect = partial(session.connector.connect, self, [], session.timeout)
         self._line = f"POST {url.raw_path_qs} HTTP/1.1"
         self._read_bytes, self._header_bytes = read_bytes, header_bytes
-        self._info = self.request_info
 
     async def post(self, headers: Mapping[str, str], body: bytes) -> aiohttp.ClientResponse:
         """The headers and the body go out in one write, since a write costs more than anything else here."""
@@ -59,7 +59,7 @@ class RepeatedPost(aiohttp.ClientRequest):
                 writer=None,
                 continue100=None,
                 timer=_NO_TIMER,
-                request_info=self._info,
+                request_info=aiohttp.RequestInfo(self.url, "POST", CIMultiDictProxy(sent), self.url),
                 traces=[],
                 loop=self.loop,
                 session=self._session,
