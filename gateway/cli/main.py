@@ -1,12 +1,11 @@
 """The `eragate` command. Each subcommand is imported only when it runs, to start quickly."""
 
+import gc
 import io
 import sys
 from importlib import import_module
 
 import click
-
-from gateway.settings.models import CannotRun
 
 COMMANDS = ("demo", "serve", "stdio", "login", "logout", "notes", "check", "compare")
 
@@ -35,6 +34,10 @@ def _print_any_character() -> None:
 
 
 def main() -> None:
+    # Imports leave little garbage, and looking for it slows the launch. `event_loop.run` collects again.
+    gc.disable()
+    from gateway.settings.models import CannotRun
+
     _print_any_character()
     try:
         # On Windows click would expand `*`, `~` and variables, even in a server's own arguments.

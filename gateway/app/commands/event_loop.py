@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 YOUNG_OBJECTS = 10_000
-REUSED_BYTES = 30 << 20
 """How many new objects start a garbage collection."""
+REUSED_BYTES = 30 << 20
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -19,6 +19,7 @@ def run(main: Coroutine[Any, Any, T]) -> T:
     # Imported objects stay for good, and calls leave few cycles, so the garbage collector can do less.
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
+    gc.enable()
     if sys.platform == "win32":
         return asyncio.run(main)
     import uvloop
