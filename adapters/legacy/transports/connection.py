@@ -13,8 +13,10 @@ from adapters.legacy.sessions.session import Session
 from adapters.legacy.transports import dispatch
 from gateway.background import until
 from gateway.front.failures import internal
+from gateway.front.modern import is_modern
 from gateway.front.nesting import check_nesting_in_turns
 from gateway.front.responder import Outgoing, within_budget
+from gateway.protocol.envelope import MODERN_VERSION
 from gateway.protocol.errors import INVALID_REQUEST, METHOD_NOT_FOUND, RpcError
 from gateway.protocol.jsonrpc import (
     Id,
@@ -32,6 +34,10 @@ from gateway.upstream.seam import Caller, Challenge
 Write = Callable[[bytes], Awaitable[None]]
 """Sends one message. It never raises. On a socket, it gives up on a reader that stalls."""
 
+_SESSIONS_ONLY = (
+    f"{MODERN_VERSION} is not served to this client on this transport: send initialize. If the client "
+    "cannot, run eragate serve (with --lift for a legacy server) and give the client its /mcp URL"
+)
 _LAST_RESULTS_SECONDS = 2.0
 """What running calls get once the token is refused. The client can answer none of their questions."""
 _LAST_ERRORS_SECONDS = 1.0
@@ -178,10 +184,12 @@ class ClientConnection:
             await self._answer(id, Response({}))
             return True
         if method == "server/discover":
-            # This is how a dual-era client learns to fall back to initialize.
-            raise RpcError(METHOD_NOT_FOUND, "This transport serves sessions: send initialize")
+            # This code is how a dual-era client learns to fall back to initialize.
+            raise RpcError(METHOD_NOT_FOUND, _SESSIONS_ONLY)
         if method != "initialize" and not sessions.runtime.settings().legacy.sessionless:
-            raise RpcError(INVALID_REQUEST, "Send initialize first")
+            raise RpcError(
+                INVALID_REQUEST, _SESSIONS_ONLY if is_modern({}, message) else "Send initialize first"
+            )
         if not self._is_closed:
             with suppress(TimeoutError):  # The client has hung up meanwhile.
                 await self._open_session(id, message)
