@@ -1,4 +1,8 @@
-"""All that relies on aiohttp beyond its documented interface. pyproject.toml bounds the version for it."""
+"""All that relies on aiohttp's private parts. pyproject.toml bounds aiohttp's version for this file.
+
+A few low-level names without an underscore are used elsewhere, since a wrapper would slow each call:
+a request's `protocol`, a stream's `total_bytes` and `on_eof`, and the options of `RequestHandler`.
+"""
 
 from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property, partial
@@ -30,6 +34,7 @@ class RepeatedPost(aiohttp.ClientRequest):
 
     def __init__(self, session: aiohttp.ClientSession, url: URL, read_bytes: int, header_bytes: int) -> None:
         super().__init__("POST", url, session=session)
+        self.target = url
         assert session.connector
         self._connect = partial(session.connector.connect, self, [], session.timeout)
         self._line = f"POST {url.raw_path_qs} HTTP/1.1"

@@ -40,7 +40,6 @@ from gateway.protocol.jsonrpc import (
     encode_response,
     field,
     fields,
-    raw,
 )
 from gateway.shares.ledger import Ledger
 from gateway.telemetry.causes import Failure, cause_of
@@ -117,8 +116,6 @@ class _ModernReply(Responder):
 
     async def notify_subscriber(self, notification: Notification) -> None:
         params = of_subscription(notification.params, self.id)
-        if notification.method == "notifications/cancelled":
-            params["requestId"] = raw(self.id)
         if self.task_ids:
             params = self.task_ids.to_client(params)
         await self.notify(Notification(notification.method, params))

@@ -127,8 +127,7 @@ class Metrics:
         """Adds `eragate_<name>`, read at each scrape. The values of several workers are added up."""
         from prometheus_client import Gauge
 
-        name = "eragate_" + name.removeprefix("eragate_")
-        Gauge(name, help, registry=self._registry).set_function(read)
+        Gauge(f"eragate_{name}", help, registry=self._registry).set_function(read)
 
     def snapshot(self) -> Snapshot:
         self._catch_up()

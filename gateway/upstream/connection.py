@@ -131,7 +131,7 @@ class Connection:
             headers = {**headers, AUTHORIZATION: self.sign_in.authorization}
         try:
             if method == "POST" and body and len(body) <= ONE_WRITE_BYTES and self._proxy is None:
-                if self._post is None or self._post.original_url is not self._moved_to:
+                if self._post is None or self._post.target is not self._moved_to:
                     self._post = RepeatedPost(self._session, self._moved_to, READ_BYTES, HEADER_BYTES)
                 response = await self._post.post(headers, body)
             else:

@@ -10,11 +10,10 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 
 import msgspec
 
-from gateway.background import BackgroundTasks
+from gateway.background import BackgroundTasks, is_set_within
 from gateway.protocol.envelope import LISTEN
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Notification, Response, fields, required
@@ -203,9 +202,7 @@ class ListenGroup:
     async def _keep_merging(self) -> None:
         failures = 0
         while len(self._mergeable()) > 1:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(GATHER_SECONDS):
-                    await self._has_queue.wait()
+            await is_set_within(self._has_queue, GATHER_SECONDS)
             parts = sorted(self._mergeable(), key=lambda stream: len(self._served[stream]))
             if self._queued:
                 # More merges will follow, so spare the large unions a catch-up for each of them.

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from gateway.background import BackgroundTasks
+from gateway.background import BackgroundTasks, is_set_within
 from gateway.protocol.envelope import ACKNOWLEDGED, SUBSCRIPTION_ID, split_meta, with_meta
 from gateway.protocol.errors import INVALID_PARAMS, RpcError, ServerRefusal
 from gateway.protocol.jsonrpc import Fields, Notification, Response, field
@@ -87,9 +87,7 @@ class ListenStream:
             self._hurry.clear()
             self.tried.set()
             self._owner.settled(self)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(pause_after(failures, self.failure)):
-                    await self._hurry.wait()
+            await is_set_within(self._hurry, pause_after(failures, self.failure))
 
     async def _attempt(self) -> ListenFailure:
         async def notify(notification: Notification) -> None:

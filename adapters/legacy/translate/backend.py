@@ -18,7 +18,6 @@ from adapters.legacy.sessions.session import ASKED, Session
 from adapters.legacy.settings import LegacySettings
 from adapters.legacy.translate import rounds, scope, subscriptions, tasks
 from adapters.legacy.translate.exchange import Exchange, ModernSide
-from adapters.legacy.translate.subscriptions import CAPABILITY_BY_CHANGE
 from gateway.ask.advice import advised
 from gateway.background import Usage
 from gateway.protocol.envelope import (
@@ -42,11 +41,12 @@ LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert"
 _NOT_PASSED_ON = frozenset({*MRTR_FIELDS, "task", "_meta"})
 """A client's own MRTR fields would skip a question or replay a state."""
 _OBJECTS = ("arguments", "_meta")
-_LOCAL = frozenset({"ping", "logging/setLevel", "resources/subscribe", "resources/unsubscribe"})
+_LOCAL = frozenset({"logging/setLevel", "resources/subscribe", "resources/unsubscribe"})
 _NOT_LEGACY = ("server/discover", LISTEN, "tasks/", "notifications/")
 _NOTIFICATIONS = ("initialized", "cancelled", "progress", "roots/list_changed")
 _ANSWERED_EMPTY = frozenset({"ping", *(f"notifications/{name}" for name in _NOTIFICATIONS)})
 """Some clients give their notifications an id."""
+_CAPABILITY_BY_CHANGE = {f"{kind}ListChanged": kind for kind in ("tools", "prompts", "resources")}
 _EMPTY = Response({})
 _EMPTY_CURSOR = fields(cursor="")
 
@@ -85,7 +85,7 @@ class Translate:
             draft,
             capabilities=raw(capabilities),
             list_changes=tuple(
-                k for k, kind in CAPABILITY_BY_CHANGE.items() if offered.get(kind, {}).get("listChanged")
+                k for k, kind in _CAPABILITY_BY_CHANGE.items() if offered.get(kind, {}).get("listChanged")
             ),
             # A legacy server could log unasked; a modern one is silent without a level.
             log_level="info" if "logging" in offered and workarounds.logs else None,

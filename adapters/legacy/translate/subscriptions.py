@@ -15,10 +15,9 @@ from adapters.legacy.sessions.session import Session
 from gateway.protocol.bounds import URI_BYTES, check_size
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Notification, encode_notification, fields
+from gateway.upstream.listen_stream import LIST_CHANGES, UPDATED
 from gateway.upstream.listens import SharedListens, Watch
 from gateway.upstream.seam import Caller, UpstreamFault
-
-CAPABILITY_BY_CHANGE = {f"{kind}ListChanged": kind for kind in ("tools", "prompts", "resources")}
 
 _OPENING_SECONDS = 1
 """How long a request is held back for a listen that is opening, so that it misses no change."""
@@ -121,6 +120,6 @@ async def _match_filter(session: Session, watch: Watch, uris: set[str]) -> None:
 def _catch_up(record: SessionRecord, stream: OwnStream) -> None:
     """Nothing is replayed, so tell the client that anything may have changed."""
     for change in record.list_changes:
-        stream.post(encode_notification(f"notifications/{CAPABILITY_BY_CHANGE[change]}/list_changed"))
+        stream.post(encode_notification(LIST_CHANGES[change]))
     for uri in record.subscriptions:
-        stream.post(encode_notification("notifications/resources/updated", fields(uri=uri)))
+        stream.post(encode_notification(UPDATED, fields(uri=uri)))
