@@ -172,8 +172,10 @@ class ModernEndpoint:
         except RpcError as problem:
             return _refuse(id, problem, 400)
         takes_json, takes_stream = accepted_types(request.headers.get("Accept", ""))
-        if not takes_stream and (method == LISTEN or not takes_json):
-            return Refusal(406, f"Accept must list {JSON} and {EVENT_STREAM}").response(id)
+        if not takes_stream:  # The list may go on in a second header line (RFC 9110, 5.3).
+            takes_json, takes_stream = accepted_types(",".join(request.headers.getall("Accept")))
+            if not takes_stream and (method == LISTEN or not takes_json):
+                return Refusal(406, f"Accept must list {JSON} and {EVENT_STREAM}").response(id)
         if method == "initialize":
             return _refuse(id, RpcError(errors.METHOD_NOT_FOUND, f"{MODERN_VERSION} has no initialize"), 404)
         client = client_of(call.meta)

@@ -18,7 +18,7 @@ from gateway.protocol.envelope import (
 )
 from gateway.protocol.jsonrpc import decode
 from gateway.protocol.sse import KEEP_ALIVE
-from tests.gateway.front.harness import ENVELOPE, bearer, running, settings
+from tests.gateway.front.harness import ENVELOPE, bearer, fetch, running, settings
 from tests.support.scripted import form, text
 
 VERSION = "MCP-Protocol-Version"
@@ -200,6 +200,23 @@ async def test_the_answer_is_of_a_type_that_the_client_accepts():
         await reply.result()
         assert (await it.client.ask(headers={"Accept": "text/html"})).status == 406
         assert (await it.client.ask(LISTEN, FILTER, headers={"Accept": "application/json"})).status == 406
+
+
+async def test_accept_may_come_as_two_header_lines():
+    async with running() as it:
+        headers = [(VERSION, "2026-07-28"), ("Mcp-Method", "tools/call"), ("Mcp-Name", "greet")]
+        headers += [("Accept", "application/json"), ("Accept", "text/event-stream")]
+        params = {"name": "greet", "_meta": ENVELOPE | {"progressToken": 5}}
+
+        async def answer(call):
+            await call.progress(1)
+            call.result(text("done"))
+
+        it.server.answers["tools/call"] = answer
+        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        response = await fetch(it.client.url, "POST", headers=headers, json=message)
+        assert response.content_type == "text/event-stream"
+        assert "notifications/progress" in await response.text()
 
 
 async def test_a_silent_call_gets_keep_alives_and_then_its_answer():
