@@ -124,6 +124,7 @@ class Gateway:
                 not runtime.calls
                 and self.front.posts_begun == seen
                 and runtime.loop.time() >= quiet_since + lull
+                and not self.front.is_sending
             )
 
         await until(is_idle, deadline)

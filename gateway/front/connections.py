@@ -17,6 +17,8 @@ from gateway.shares.ledger import Ledger, ceiling
 HEAD_BYTES = 128 * 1024
 """For all the headers of a request. aiohttp bounds only each one, and their number."""
 WARNING_SECONDS = 60
+NEXT_PIECE_SECONDS = 1
+"""A large message goes in pieces, so a buffer that was full a moment ago may fill again."""
 
 log = logging.getLogger("eragate")
 
@@ -40,6 +42,10 @@ class OpenConnections:
     @property
     def used(self) -> float:
         return self._ledger.total / self.limit
+
+    @property
+    def is_sending(self) -> bool:
+        return any(connection.is_sending for connection in self._claimed)
 
     def add(self, connection: "HttpConnection", descriptor: int) -> None:
         """Only its first request says whose a connection is, so the oldest that has sent none gives way."""
@@ -82,7 +88,7 @@ class OpenConnections:
 class HttpConnection(HeadWatcher):
     """aiohttp's connection, which by itself would wait for a header as long as for a next request."""
 
-    __slots__ = ("_deadline", "_head_bytes", "account", "all_open")
+    __slots__ = ("_deadline", "_head_bytes", "_resumed_at", "account", "all_open")
 
     def __init__(self, all_open: OpenConnections, server: web.Server, **options: Any) -> None:
         super().__init__(server, **options)
@@ -90,6 +96,15 @@ class HttpConnection(HeadWatcher):
         self.account = UNCOUNTED
         self._head_bytes = 0
         self._deadline: asyncio.TimerHandle | None = None
+        self._resumed_at = -math.inf
+
+    @property
+    def is_sending(self) -> bool:
+        """Whether the client could lose a part of a message if the process ended now."""
+        return self.transport is not None and (
+            self.transport.get_write_buffer_size() > 0
+            or asyncio.get_running_loop().time() < self._resumed_at + NEXT_PIECE_SECONDS
+        )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -101,6 +116,10 @@ class HttpConnection(HeadWatcher):
         super().connection_lost(exc)
         self.all_open.remove(self)
         self._stop_expecting()
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._resumed_at = asyncio.get_running_loop().time()
 
     def head_grew(self, size: int) -> None:
         self._expect_head()

@@ -63,6 +63,11 @@ class Front:
         """The part of `limits.connections` that callers hold."""
         return self._listener.connections.used if self._listener else 0
 
+    @property
+    def is_sending(self) -> bool:
+        """A call ends before a slow client has taken its answer."""
+        return self._listener is not None and self._listener.connections.is_sending
+
     def route(self, method: str, path: str, endpoint: Endpoint) -> None:
         """Serve the path on every mount."""
         self._endpoints.setdefault(path.rstrip("/"), {})[method] = endpoint

@@ -1,16 +1,20 @@
 """SIGTERM to a gateway that has calls open."""
 
+import asyncio
 import signal
 import sys
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
+from types import SimpleNamespace
 
 import aiohttp
 import psutil
 import pytest
+from yarl import URL
 
 from tests.faults.deployment import Server, ask, fetch, replicas, settings_file, until_readiness
+from tests.faults.transports import joined, on_sockets
 from tests.support.processes import eragate
-from tests.support.scripted import text
+from tests.support.scripted import ScriptedServer, text
 from tests.support.waiting import eventually
 from tests.support.wire import Client, connect
 
@@ -67,6 +71,47 @@ async def test_a_handshake_and_a_modern_call_under_way_are_finished(server, serv
         discover.result(discovery)
         assert (await handshake.result())["protocolVersion"] == "2025-11-25"
         assert handshake.headers["Connection"] == "close"
+        assert await gateway.wait() == 0
+
+
+@asynccontextmanager
+async def behind_valve(url, is_open):
+    """Another URL for the same listener. While `is_open` is clear, nothing is read from either end."""
+
+    async def copy(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while await is_open.wait() and (data := await reader.read(1 << 16)):
+                writer.write(data)
+
+    async def join(from_client, to_client):
+        from_gateway, to_gateway = await asyncio.open_connection("127.0.0.1", URL(url).port)
+        await asyncio.gather(copy(from_client, to_gateway), copy(from_gateway, to_client))
+
+    with closing(await asyncio.start_server(join, "127.0.0.1")) as valve:
+        yield str(URL(url).with_port(valve.sockets[0].getsockname()[1]))
+
+
+@on_sockets
+async def test_an_answer_that_waits_for_a_slow_reader_is_sent_whole(transport):
+    more_than_sockets_hold = text("x" * 20_000_000)
+    (is_open := asyncio.Event()).set()
+
+    def answer(exchange):
+        is_open.clear()
+        exchange.result(more_than_sockets_hold)
+
+    async with (
+        ScriptedServer(capabilities={"tools": {}}, answers={"tools/call": answer}) as server,
+        eragate("serve", "--upstream", server.url, "--listen-ws", "127.0.0.1:0") as gateway,
+        behind_valve(gateway.ws_url if transport == "websocket" else gateway.url, is_open) as url,
+        joined(transport, SimpleNamespace(url=url, ws_url=url)) as peer,
+    ):
+        call = await peer.call()
+        await gateway.logged("tools/call ok")
+        gateway.signal(signal.SIGTERM)
+        await asyncio.sleep(2)  # Time enough for a gateway that would give up.
+        is_open.set()
+        assert await peer.result(call) == more_than_sockets_hold
         assert await gateway.wait() == 0
 
 
