@@ -1,1 +1,1 @@
-"""Modern (2026-07-28) logic. Outside `cli`, it knows nothing of sessions, initialize or live requests."""
+"""The gateway and its modern (2026-07-28) side. Only `app` and `cli` import the legacy adapter."""

@@ -24,7 +24,7 @@ class Accounts:
         self._named = lru_cache(REMEMBERED_ACCOUNTS)(lambda name: Account(name, budget, rate))
 
     def attach(self, caller: Caller, peer: str | None) -> Caller:
-        """Anyone can invent tokens, so one that no server has proved earns no share of its own."""
+        """The caller with its account. Anyone can invent a token, so an unproved one goes by address."""
         if caller.principal is not None or (caller.credential and self._is_proved(caller)):
             name = caller.owner
         else:
@@ -32,6 +32,6 @@ class Accounts:
         return replace(caller, account=self._named(name))
 
     def _bytes(self) -> int:
-        """One message must always fit, and it is held twice: as it came, and as it goes on."""
+        """The budget's size. One message must always fit, and it is held twice: as read, and as written."""
         limits = self._entrance().settings.limits
         return max(limits.buffer_bytes, 2 * limits.message_bytes)

@@ -16,7 +16,11 @@ from gateway.shares.budget import SMALL_BYTES
 
 
 async def read_body(request: web.Request, limits: Limits, skim: bool = False) -> bytes:
-    """With `skim`, a body past a limit is read to its end, and is `Malformed` if that finds its id."""
+    """The body, inflated. One that is past a limit raises `Refusal`.
+
+    With `skim`, such a body is still read to its end, to find its id. If that is found, this raises
+    `Malformed` instead, so that the client gets a JSON-RPC error and keeps its session.
+    """
     content_type = request.headers.get("Content-Type", "")
     if content_type != JSON and re.split("[;,]", content_type)[0].strip().lower() != JSON:
         raise Refusal(415, f"Content-Type must be {JSON}")
@@ -67,7 +71,7 @@ def _no_room(request: web.Request, kept: bytes) -> Malformed | Refusal:
 
 
 def _inflate(body: bytes, coding: str, limit: int) -> bytes:
-    """aiohttp's own inflation has no cap, so the server turns it off."""
+    """Inflate at most one byte past `limit`. aiohttp's own inflation has no cap, so it is turned off."""
     if coding == "identity":
         return body
     if coding not in ("gzip", "x-gzip", "deflate"):

@@ -15,7 +15,7 @@ from gateway.shares.budget import UNCOUNTED, Account
 from gateway.shares.ledger import Ledger, ceiling
 
 HEAD_BYTES = 128 * 1024
-"""For all the headers of a request. aiohttp bounds only each one, and their number."""
+"""The limit on all of a request's headers together. aiohttp bounds only each one, and their number."""
 WARNING_SECONDS = 60
 NEXT_PIECE_SECONDS = 1
 """A large message goes in pieces, so a buffer that was full a moment ago may fill again."""
@@ -36,7 +36,7 @@ class OpenConnections:
 
     @property
     def limit(self) -> int:
-        """The default leaves descriptors for the margin, and some for servers, the store and files."""
+        """`limits.connections`. Its default leaves descriptors over for servers, the store and files."""
         return self.limits().connections or self._descriptors * 3 // 4
 
     @property
@@ -48,7 +48,7 @@ class OpenConnections:
         return any(connection.is_sending for connection in self._claimed)
 
     def add(self, connection: "HttpConnection", descriptor: int) -> None:
-        """Only its first request says whose a connection is, so the oldest that has sent none gives way."""
+        """Count a new connection. Past the limit, the oldest that is not yet any caller's is closed."""
         # The system gives out the lowest free descriptor. Once none is left, the loop drops clients unseen.
         if self._descriptors * 0.9 <= descriptor < self._descriptors:
             self._warn(
@@ -86,7 +86,7 @@ class OpenConnections:
 
 
 class HttpConnection(HeadWatcher):
-    """aiohttp's connection, which by itself would wait for a header as long as for a next request."""
+    """A client's connection, with limits on the time and size of a request's headers, which aiohttp lacks."""
 
     __slots__ = ("_deadline", "_head_bytes", "_resumed_at", "account", "all_open")
 
@@ -134,7 +134,7 @@ class HttpConnection(HeadWatcher):
             self._head_bytes = 0
 
     def claim(self, account: Account) -> bool:
-        """False if that caller may have no more connections."""
+        """Count this connection as that account's. False if the account may have no more connections."""
         return self.transport is None or self.all_open.claim(self, account)
 
     def abort(self) -> None:

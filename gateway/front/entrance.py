@@ -1,4 +1,4 @@
-"""All that settings make of the way in. It is part of a generation, and never changes once built."""
+"""The entrance: the part of a generation that decides who gets in. It never changes once built."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -37,7 +37,7 @@ class Entrance:
             raise CannotRun("Turning TLS on or off (http.tls_cert_file) needs a restart")
         self.task_key = task_key(settings)
         self.resources = {name: _protect(name, each) for name, each in settings.mounts().items()}
-        """By the name of their mount."""
+        """Each mount's gate and OAuth discovery, by the mount's name."""
 
 
 def _protect(mount: str, settings: Settings) -> ProtectedResource:
@@ -51,6 +51,6 @@ CurrentEntrance = Callable[[], Entrance]
 
 
 def fixed_entrance(settings: Settings) -> CurrentEntrance:
-    """For a server that never reloads."""
+    """A `CurrentEntrance` for a server that never reloads."""
     entrance = Entrance(settings)
     return lambda: entrance

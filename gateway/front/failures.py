@@ -20,7 +20,7 @@ log = logging.getLogger("eragate")
 
 
 def explain(problem: Exception) -> tuple[Failure, Outcome]:
-    """For whoever reports the failure, which `is_reported` from now on."""
+    """The client's response and the call's outcome. The caller must report them: see `is_reported`."""
     vars(problem)["is_reported"] = True
     if not isinstance(problem, EXPECTED_FAILURES):
         log.error("Unexpected failure in a call", exc_info=problem)
@@ -29,12 +29,12 @@ def explain(problem: Exception) -> tuple[Failure, Outcome]:
 
 
 def is_reported(problem: Exception) -> bool:
-    """A call's failure may be raised on to the transport, which must not log it again as a refusal."""
+    """Whether `explain` has seen the failure. If so, a transport must not log it again as a refusal."""
     return "is_reported" in vars(problem)
 
 
 def response_for(problem: Exception) -> Failure:
-    """The response's `status` is for 2026-07-28 clients. A legacy client gets every answer under 200."""
+    """The error that a client gets. Its `status` is for modern clients: legacy ones always get HTTP 200."""
     match problem:
         case ServerRefusal():
             return Failure(error=problem.error, cause=cause_of(Response(error=problem.error)))
@@ -57,5 +57,5 @@ def cause_in(problem: Exception) -> str:
 
 
 def internal(reason: str, status: int | None = None) -> Failure:
-    """The reason is logged whole, so it must quote no message."""
+    """An internal error of the gateway's. `reason` is logged whole, so it must quote no peer's message."""
     return Failure(error=error(INTERNAL_ERROR, reason), status=status, cause=reason)

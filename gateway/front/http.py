@@ -62,7 +62,7 @@ class Refusal(Exception):
 
 
 def bearer_refusal(problem: str | None, message: str, scopes: Sequence[str] = ()) -> Refusal:
-    """RFC 6750, section 3: a request without a token gets no error code."""
+    """A 401 or 403 with a Bearer challenge. `problem` is None if no token was sent (RFC 6750, 3)."""
     named = {"error": problem, "scope": " ".join(scopes)}
     parameters = "".join(f', {name}="{value}"' for name, value in named.items() if value)
     status = 403 if problem == "insufficient_scope" else 401
@@ -89,7 +89,7 @@ class _TimedResponse(HeadFirstResponse):
 async def _write_in_time(
     transport: asyncio.Transport | None, response: web.StreamResponse, data: bytes, seconds: float, last: bool
 ) -> bool:
-    """False if the client had to be cut off."""
+    """Write `data` within `seconds`. False if the client was too slow, and has been cut off."""
     piece = _TLS_PIECE_BYTES if transport and transport.get_extra_info("sslcontext") else _PIECE_BYTES
     starts = range(0, len(data) or 1, piece)
     try:
@@ -169,7 +169,7 @@ class EventStream:
         """The newest of the writes that may have to wait for the reader."""
 
     async def write(self, frames: bytes, last: bool = False) -> None:
-        """Once this has begun, cancelling it ends only the wait: the frames still go out, in their turn."""
+        """Send the frames. Cancelling this ends only the wait: they still go out, in their turn."""
         if self.alive:
             self.alive = not last
             transport, response = self._request.transport, self.response
@@ -186,7 +186,7 @@ class EventStream:
             await asyncio.shield(self._backlog)
 
     def _queue(self, frames: bytes, last: bool) -> None:
-        """A large write stays in the budget until its reader has taken it."""
+        """Write after the earlier writes. A large one stays in the budget until its reader has taken it."""
         hold = account_of(self._request).hold() if len(frames) >= SMALL_BYTES else None
         before = hold.size if hold else 0
         if hold and not hold.fits(len(frames)):

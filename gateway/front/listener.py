@@ -20,7 +20,7 @@ from gateway.settings.models import Address, CannotRun, Limits
 BACKLOG = 4096
 HEADER_BYTES = 32 * 1024
 IDLE_SECONDS = 900
-"""Longer than load balancers keep an idle connection, so that they never reuse one that we closed."""
+"""How long an idle connection stays open: longer than at a load balancer, which would reuse a closed one."""
 CLOSE_SECONDS = 0.2
 LAST_ACCEPT_MILLISECONDS = 200
 DESCRIPTORS = 1 << 20
@@ -28,7 +28,7 @@ MACOS_DESCRIPTORS = 10240
 
 
 def _redact(record: logging.LogRecord) -> bool:
-    """The parser's errors quote the offending line, which may hold a token."""
+    """A log filter. aiohttp's parser errors quote the offending line, which may hold a token."""
     problem = record.exc_info[1] if record.exc_info else None
     if isinstance(problem, HttpProcessingError | web.RequestPayloadError):
         record.msg, record.args = "Refused a malformed HTTP request (%s)", (type(problem).__name__,)
@@ -73,7 +73,7 @@ class HttpListener:
             self._server.close()
 
     async def close(self) -> None:
-        """Cuts whatever is still open: draining comes first."""
+        """Cut every connection that is still open. Drain before calling this."""
         self._server.close()
         await self._runner.cleanup()
 
@@ -87,6 +87,7 @@ async def listen(
     shortcut: Shortcut | None = None,
     limits: Callable[[], Limits] = Limits,
 ) -> HttpListener:
+    """Serve `app`. `setting` names the flag that chose `address`, for the error if it cannot be bound."""
     connections = OpenConnections(limits, _raise_descriptor_limit())
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=CLOSE_SECONDS)
     await runner.setup()

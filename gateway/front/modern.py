@@ -65,6 +65,7 @@ class Choice(Struct):
 
 
 Choose = Callable[[Client, Caller, str], Choice | None]
+"""Picks the upstream for a client and its method. None sends the client back to `initialize`."""
 
 NOT_SERVED = (
     f"{MODERN_VERSION} is not served to this client: send initialize, "
@@ -80,7 +81,7 @@ _STATUS_BY_CODE = {
 
 
 def is_modern(headers: Mapping[str, str], message: Message) -> bool:
-    """Whether a POST belongs here, if only to be refused as a faulty modern request."""
+    """Whether a POST is for the modern endpoint, if only to be refused there as faulty."""
     declared = headers.get(VERSION_HEADER, "") >= MODERN_VERSION
     if SESSION_HEADER in headers:
         return declared and _has_envelope(message)
@@ -148,7 +149,7 @@ class ModernEndpoint:
         self._listens.end()
 
     async def post(self, request: web.Request, caller: Caller) -> web.StreamResponse:
-        """All of `/mcp`, for a server that has no other era."""
+        """The whole handler of POST `/mcp`, for a server that has no legacy clients."""
         limits = self._entrance().settings.limits
         body = await read_body(request, limits)
         await check_nesting_in_turns(body, limits.nesting)
@@ -254,7 +255,7 @@ class ModernEndpoint:
             self._shares.add(account.name, -1)
 
     async def _listen(self, upstream: Upstream, call: Request, reply: _ModernReply) -> Response:
-        """It ends in good order with its token: a client that listens again gets a real challenge."""
+        """Serve a listen until its token lapses. A client that then listens again gets a real challenge."""
         listen = Listen()
         with self._admissions.watching(lambda: call.caller, listen.end):
             response = await self._listens.send(upstream, call, reply.notify_subscriber, listen)
@@ -274,7 +275,7 @@ class ModernEndpoint:
 
 
 def _too_soon(method: str, reason: str, seconds: int) -> Response:
-    """A tool's failure is a result, so that the model reads how long to wait."""
+    """Refuse a request past the rate limit. A tool call gets a result, which the model can read."""
     if method != "tools/call":
         raise UpstreamFault(reason, 429, seconds)
     return Failure(

@@ -7,7 +7,7 @@ from gateway.protocol.jsonrpc import Notification, Response, fields
 from gateway.upstream.seam import Notify, Request, Upstream
 
 ACKNOWLEDGE_SECONDS = 1
-"""The acknowledgment has to come first, so a listen that is ended before it gets this long to have it."""
+"""How long ending a listen waits for the server's acknowledgment, which must precede the result."""
 
 
 class Listen:
@@ -54,7 +54,7 @@ class OpenListens:
     async def send(
         self, upstream: Upstream, request: Request, notify: Notify, listen: Listen | None = None
     ) -> Response:
-        """Pass a `listen` of your own to be able to end this one alone."""
+        """Serve one listen request. Pass a `listen` of your own to be able to end this one alone."""
         self._listens.add(listen := listen or Listen())
         if self._is_ending:
             listen.end()
@@ -64,7 +64,7 @@ class OpenListens:
             self._listens.remove(listen)
 
     def end(self) -> None:
-        """End those that are open, and any that come later."""
+        """End the listens that are open, and any that come later."""
         if not self._is_ending:
             self._is_ending = True
             for listen in self._listens:

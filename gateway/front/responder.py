@@ -17,7 +17,7 @@ Outgoing = tuple[str | None, bytes]
 
 
 def within_budget(response: bytes, account: Account) -> bytes:
-    """A large response, now counted until the running task ends; or an error in its place."""
+    """Count a large response in the budget until the running task ends. With no room, give an error."""
     return response if account.hold().fits(len(response)) else error_in_place_of(response, account)
 
 
@@ -40,7 +40,7 @@ class Responder:
 
     @property
     def is_streaming(self) -> bool:
-        """Once it is, the status and the headers have gone out."""
+        """Whether the event stream has begun, so that the status and the headers have gone out."""
         return self._stream is not None
 
     async def write(self, frames: bytes, last: bool = False) -> web.StreamResponse:

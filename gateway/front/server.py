@@ -43,11 +43,13 @@ class Front:
         self.accounts = Accounts(entrance, is_proved)
         self.admissions = Admissions(entrance)
         self.readiness_checks: list[Callable[[], str | None]] = []
+        """Each gives a reason why `/readyz` should fail, or None."""
         self.refused: RefusalObserver = lambda _: None
+        """Is told of each request that is turned away."""
         self.url = ""
-        """The root on the bound address, once started."""
+        """The root URL on the bound address, once started."""
         self.posts_begun = self.posts_ended = 0
-        """Draining must also wait for what is no call: a handshake, an answer, a body on its way."""
+        """POSTs are counted for draining, which also waits for handshakes, answers and unread bodies."""
         self._endpoints: dict[str, dict[str, Endpoint]] = {}
         self._pages: list[web.RouteDef] = []
         self._listener: HttpListener | None = None
@@ -55,7 +57,7 @@ class Front:
 
     @property
     def base_url(self) -> str:
-        """The root as people reach it: `http.public_url`, or else `url`."""
+        """The root URL as people reach it: `http.public_url`, or else `url`."""
         return public_base(self.entrance().settings) or self.url
 
     @property
@@ -111,7 +113,7 @@ class Front:
         await self.admissions.close()
 
     def _enter(self, router: Handler, request: web.Request) -> Awaitable[web.StreamResponse]:
-        """The usual request needs neither the router nor `_finish_headers`, and is spared their cost."""
+        """Sees every request first. A usual one skips aiohttp's router and `_finish_headers`, for speed."""
         headers = request.headers
         if "Expect" in headers:
             # aiohttp's own refusal quotes the value, and fails on one that is not UTF-8.
@@ -124,7 +126,7 @@ class Front:
         return router(request)
 
     def _locate(self, path: str) -> _Place | None:
-        """A final slash is served, since clients drop the body or the token on a redirect."""
+        """Where a path leads. A final slash is ignored: on a redirect, clients drop the body or the token."""
         prefix, _, last = path.removesuffix("/").rpartition("/")
         if prefix == "/":
             return None

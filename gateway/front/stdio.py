@@ -41,7 +41,7 @@ class StdioServer:
         self._listens = OpenListens()
 
     async def serve(self) -> None:
-        """Until the input ends. Then call `close`."""
+        """Serve until the input ends. Call `close` afterwards."""
         while True:
             try:
                 if not (line := await self._lines.read()):

@@ -7,7 +7,7 @@ from gateway.settings.models import CannotRun, Http
 
 
 def tls_context(http: Http) -> ssl.SSLContext | None:
-    """None if the settings ask for plain HTTP."""
+    """The listeners' certificate and key, loaded. None if the settings ask for plain HTTP."""
     if http.tls_cert_file is None:
         if http.tls_key_file is not None:
             raise CannotRun("http.tls_key_file needs http.tls_cert_file")

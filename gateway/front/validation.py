@@ -28,7 +28,7 @@ from gateway.telemetry.report import Client
 from gateway.upstream.seam import Caller, Request
 
 CLIENT_INFO_BYTES = 1024
-"""Longer descriptions are read each time instead of being remembered."""
+"""A longer `clientInfo` is decoded for each request instead of being remembered."""
 
 _PARAM_PREFIX = PARAM_PREFIX.lower()
 
@@ -36,7 +36,7 @@ _PARAM_PREFIX = PARAM_PREFIX.lower()
 def read_request(
     headers: CIMultiDictProxy[str], method: str, source: Fields | None, caller: Caller
 ) -> tuple[Request, str | None]:
-    """The request and the name in it. Raises `RpcError`, to be sent with status 400."""
+    """The request, and the tool, prompt, resource or task that it names. Raises `RpcError`, for a 400."""
     params, meta = split_meta(source)
     is_usual = meta.get(PROTOCOL_VERSION) == RAW_VERSION
     version = MODERN_VERSION if is_usual else field(meta, PROTOCOL_VERSION, str)

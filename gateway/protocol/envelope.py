@@ -51,7 +51,7 @@ def with_meta(source: Fields, meta: Fields) -> Fields:
 
 
 def of_subscription(source: Fields, id: Id) -> Fields:
-    """A subscription's id is that of the client's request, and the server saw one of ours."""
+    """Params or a result under the client's subscription id. The server knew an id of the gateway's."""
     rest, meta = split_meta(source)
     return with_meta(rest, {**meta, SUBSCRIPTION_ID: raw(id)})
 

@@ -9,7 +9,7 @@ FetchPage = Callable[[Fields], Awaitable[Fields]]
 
 
 def next_cursor(page: Fields) -> str | None:
-    """None on the last page. A cursor is opaque, so an empty one is a cursor like any other."""
+    """The page's `nextCursor`, or None on the last page. An empty cursor is a cursor like any other."""
     return field(page, "nextCursor", str)
 
 

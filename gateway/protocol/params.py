@@ -99,13 +99,13 @@ def _annotated(input_schema: Raw) -> Iterator[tuple[tuple[str, ...] | None, dict
 
 
 def _is_primitive(declared: object) -> bool:
-    """A nullable primitive counts, since the specification says what to do with null."""
+    """Whether a schema's `type` fits a header. It may allow null, which the specification provides for."""
     types = [kind for kind in (declared if isinstance(declared, list) else [declared]) if kind != "null"]
     return bool(types) and all(kind in _PRIMITIVES for kind in types)
 
 
 def _header_text(name: str, payload: Raw) -> str | None:
-    """None for null, and for objects and arrays, which the server will refuse in its own words."""
+    """An argument as a header's text. None for null, an object or an array: the server judges those."""
     if memoryview(payload)[0] in b"[{":
         return None
     try:

@@ -14,7 +14,7 @@ UNKNOWN_TOOL = "The server has no tool of this name"
 _READ_BYTES = 300
 
 _SAYS_UNKNOWN_TOOL = re.compile(rb"(?:^|\"|\d: )(?:unknown tool\b|tool \S+ not found)", re.IGNORECASE)
-"""The words of the specification's example and of the official SDKs. No error code means only this."""
+"""How the specification and the official SDKs word an unknown tool, which has no error code of its own."""
 _CAPABILITY = re.compile(rb'"(elicitation|sampling|roots|extensions)"\s*:')
 _MEANINGS = {
     errors.PARSE_ERROR: "The request is not JSON",
@@ -34,7 +34,7 @@ class Failure(Response, gc=False):
 
 
 def cause_of(response: Response) -> str:
-    """Empty if the response is a success."""
+    """Why a call failed, in words that may be logged. Empty if the response is a success."""
     if isinstance(response, Failure):
         return response.cause
     if outcome_of(response) == "ok":

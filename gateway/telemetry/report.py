@@ -1,4 +1,4 @@
-"""What is told of each finished call to the log, the metrics, the census and the guard."""
+"""The report on each finished call, for the log, the metrics and the status page."""
 
 import asyncio
 from collections import defaultdict

@@ -42,7 +42,7 @@ class Spans:
         return _CallSpan(self._tracer, origin, request)
 
     def close(self) -> None:
-        """The SDK would wait half a minute for a collector that is down."""
+        """Export what is left, for `CLOSE_SECONDS` at most. The SDK would wait half a minute."""
         closing = threading.Thread(target=self._provider.shutdown, daemon=True)
         closing.start()
         closing.join(CLOSE_SECONDS)

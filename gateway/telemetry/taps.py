@@ -22,7 +22,7 @@ class CallOrigin(NamedTuple):
 
     client: Client
     name: str
-    """Tells the call from others."""
+    """A short id that tells the call from others."""
     session: str = ""
     """The `hashed` id of its legacy session."""
     carrier: dict[str, str] = {}  # noqa: RUF012
@@ -38,7 +38,7 @@ class RequestTap(Protocol):
     """What to add to the request's `_meta`."""
 
     def end(self, response: Response | None, cause: str) -> None:
-        """Without a response, `cause` says why none came."""
+        """The request has ended. Without a response, `cause` says why none came."""
 
 
 class CallTap(Protocol):
@@ -47,24 +47,24 @@ class CallTap(Protocol):
     def request(self, wire: Wire, message: Message) -> RequestTap: ...
 
     def message(self, wire: Wire, is_sent: bool, message: Message) -> None:
-        """Any other message. `is_sent`: by the gateway."""
+        """See a message that is no request of the gateway's. `is_sent` is true if the gateway sent it."""
 
     def end(self, response: Response | None, cause: str) -> None:
-        """With neither, the call went on in another process, and nothing more is known of it."""
+        """The call has ended. With no response and no cause, it went on in another process."""
 
 
 class Tap(Protocol):
     """Sees every call of one process."""
 
     def begin(self, origin: CallOrigin, request: Message | None) -> CallTap:
-        """None stands for a message that belongs to no call here."""
+        """Begin to see a call. `request` is None for a message that belongs to no call in this process."""
 
     def close(self) -> None:
         """Write out what is waiting. This blocks for a few seconds at most."""
 
 
 class TappedRequest:
-    """A round or a question, before all the taps. Only its first end counts."""
+    """Shows one round or question to all the taps. Only its first end counts."""
 
     def __init__(self, taps: list[RequestTap]) -> None:
         self._taps = taps
@@ -77,7 +77,7 @@ class TappedRequest:
 
 
 class TappedCall:
-    """One call, before all the taps. Only its first end counts."""
+    """Shows one call to all the taps. Only its first end counts."""
 
     def __init__(self, taps: Sequence[Tap], origin: CallOrigin, request: Message | None) -> None:
         self._taps = [tap.begin(origin, request) for tap in taps]
@@ -109,7 +109,7 @@ running_call: ContextVar[TappedCall | None] = ContextVar("running_call", default
 
 
 def hashed(session_id: str) -> str:
-    """Whoever has a session's id can use the session, so taps get only this."""
+    """A digest of a session's id. Whoever has the id itself can use the session, so taps never get it."""
     return sha256(session_id.encode()).hexdigest()[:16]
 
 

@@ -38,7 +38,7 @@ class _CachedResult(Struct, gc=False):
     expires: float
     size: int
     vouched_until: float
-    """Until then, the server's having sent it shows that its caller may still see it."""
+    """Until then it is served without a fresh proof of its caller's credential."""
     aged_until: float = 0
     """Until then the response's `ttlMs` promises no more than remains, so hits can share one object."""
 
@@ -68,7 +68,7 @@ class ResultCache:
         self._has_seen_resources = False
 
     async def send(self, request: Request, notify: Notify, index: ToolIndex | None = None) -> Response:
-        """A tool list goes into `index`, which by default is the caller's present one."""
+        """Answer from the cache or the server. A tool list goes into `index`, by default the caller's."""
         method, serial = request.method, self._tools.last_serial
         if method == "tools/list" and index is None:
             index = self.tool_index(request.caller)

@@ -38,7 +38,7 @@ class ToolCatalog:
         return self._cache.send(request, notify)
 
     async def find(self, name: str, meta: Fields, caller: Caller) -> ListedTool | None:
-        """None if the server does not list the tool, or will not list. `NotSent` if it cannot be reached."""
+        """The tool, or None if the server does not list it. Raises `NotSent` if the server is unreachable."""
         index = self._cache.tool_index(caller)
         return index.get(name) or await self._find_missing(index, name, meta, caller)
 

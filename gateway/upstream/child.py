@@ -32,7 +32,7 @@ else:
 STOP_SECONDS = 2
 """How long a child gets to exit after each step of a stop: the end of its input, then SIGTERM."""
 HURRIED_SECONDS = 0.5
-"""The same, when the gateway itself is about to be killed or the stop is cancelled."""
+"""Takes the place of `STOP_SECONDS` when the gateway is about to be killed, or the stop is cancelled."""
 LAST_WORDS_SECONDS = 0.5
 """How long a child that is ending gets to exit, and its output to arrive."""
 
@@ -45,7 +45,7 @@ class Command:
 
     argv: tuple[str, ...] = field(repr=False)
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Added to the variables that the child inherits."""
+    """Variables that the child gets on top of those that it inherits."""
     cwd: Path | None = None
     withheld: frozenset[str] = frozenset()
     """Variables that hold the gateway's secrets. The child inherits neither these nor `ERAGATE_*`."""

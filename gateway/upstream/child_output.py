@@ -81,7 +81,7 @@ class MessageReader:
             self._reject(line[(_MESSAGE_START.search(line) or json).start() :], whole)
 
     def _salvage(self, line: bytes) -> bool:
-        """Text with no line end of its own, such as a progress bar, shares a line with the messages."""
+        """Deliver the messages that share a line with other text, such as a progress bar. False if none."""
         line, position, is_found = mend_surrogates(line), 0, False
         for _ in range(STARTS_TRIED):
             if not (start := _MESSAGE_START.search(line, position)):
@@ -131,7 +131,7 @@ class ErrorLog:
         log.info("%s: %s", self._label, text)
 
     def last_words(self) -> str:
-        """Without control characters, which could drive a terminal."""
+        """The last lines, without control characters, which could drive a terminal."""
         text = "\n".join(self._last_lines)[-LAST_CHARACTERS:]
         return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
 

@@ -121,9 +121,10 @@ class Connection:
     async def send(
         self, method: str, headers: Mapping[str, str], body: bytes | None, renewal: Renewal | None = None
     ) -> aiohttp.ClientResponse:
-        """Any status but 401 and 403 is the caller's to read, and so are deadlines.
+        """Send one request. A 401 or 403 raises, and any other response is returned.
 
-        A response that has yet to arrive whole must be read under `reading`.
+        Only connecting has a deadline here. A response that has yet to arrive whole
+        must be read under `reading`.
         """
         if self._is_closed:
             raise NotSent("The gateway is shutting down")
@@ -174,7 +175,7 @@ class Connection:
         return response
 
     def _drain(self, response: aiohttp.ClientResponse) -> None:
-        """A stream ends just after its answer, and only then does aiohttp pool its connection."""
+        """Give a stream a moment to end after its answer: only then does aiohttp pool its connection."""
         loop = asyncio.get_running_loop()
         self._draining[response] = loop.call_later(DRAIN_SECONDS, self._end_drain, response)
         response.content.on_eof(lambda: self._end_drain(response))
@@ -211,7 +212,7 @@ class Connection:
 
 
 def _system_words(problem: OSError) -> str:
-    """On Windows the errno of a socket's failure says nothing, or "Invalid argument"."""
+    """Why connecting failed. On Windows the errno says nothing, or "Invalid argument"."""
     if isinstance(problem, ConnectionRefusedError):
         return "Connection refused"
     if not problem.errno:
@@ -259,7 +260,7 @@ def no_response_fault(response: aiohttp.ClientResponse, what: str = "no JSON-RPC
 
 
 def _challenge_in(response: aiohttp.ClientResponse) -> str | None:
-    """AWS API Gateway renames the header that the server behind it sent."""
+    """The response's `WWW-Authenticate`, also under the name that AWS API Gateway gives it."""
     names = ("WWW-Authenticate", "x-amzn-Remapped-WWW-Authenticate")
     return ", ".join(value for name in names for value in response.headers.getall(name, ())) or None
 

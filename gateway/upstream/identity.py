@@ -93,7 +93,7 @@ class Identity:
         return None if renewed == rejection.sent else renewed
 
     def fault_for(self, rejection: Rejection) -> UpstreamFault:
-        """Only a caller whose own token was judged gets the challenge: no other can act on it."""
+        """What to raise for a rejection. Only a caller whose own token was judged can act on a challenge."""
         status, challenge = rejection.status, rejection.challenge
         if status == 403 and challenge is None:
             return Denial(rejection)
@@ -122,7 +122,7 @@ def _own_headers(settings: UpstreamSettings) -> dict[str, str]:
 
 
 def _spelling(name: str) -> str:
-    """CGI-style servers read an underscore as a hyphen."""
+    """A header's name for comparing. CGI-style servers read an underscore as a hyphen."""
     return name.lower().replace("_", "-")
 
 

@@ -30,7 +30,7 @@ class Intake:
         return self._size >= SMALL_BYTES
 
     def pass_on(self) -> None:
-        """The reader is back for more, so any whole message has been dealt with."""
+        """Give back a whole message's room: its reader has come for more, and so has dealt with it."""
         if self._is_whole:
             if self._before is not None:
                 self._account.hold().shrink(self._before)

@@ -74,9 +74,13 @@ class ListenGroup:
         self._limit = limits.listen_streams
         self._tasks = tasks
         self._served: dict[ListenStream, set[Topic]] = {}
+        """The topics that each stream speaks for."""
         self._own: set[ListenStream] = set()
+        """The streams of single URIs, up to `limits.listen_streams`. These are never merged."""
         self._overflow: set[ListenStream] = set()
+        """The streams of further URIs, and the unions that they are merged into."""
         self._queued: dict[Topic, None] = {}
+        """The URIs that wait for a stream, oldest first."""
         self._has_queue = asyncio.Event()
         self._merging: asyncio.Task[None] | None = None
 
@@ -166,7 +170,7 @@ class ListenGroup:
         return ListenStream(self, wanted, self._tasks)
 
     def _assign(self, topic: Topic, stream: ListenStream | None) -> None:
-        """A stream closes when its last topic leaves."""
+        """Move a topic to that stream, or to none. A stream closes when its last topic leaves."""
         previous, topic.stream = topic.stream, stream
         if stream:
             self._served.setdefault(stream, set()).add(topic)

@@ -49,7 +49,10 @@ async def probe_era(
 
 
 def era_of(response: Response) -> Era:
-    """What an answer to `server/discover` says. On stdio it has no status, and any other error is legacy."""
+    """The era that an answer to `server/discover` shows. Raises `OutcomeUnknown` if the server is failing.
+
+    On stdio an answer has no status, so any error that is not of 2026-07-28 means legacy.
+    """
     if (refusal := response.error) is None:
         return "modern" if "supportedVersions" in (response.result or {}) else "legacy"
     if refusal.code == UNSUPPORTED_VERSION:

@@ -16,7 +16,7 @@ from gateway.upstream.seam import Caller, NotSent, Request, Upstream, UpstreamFa
 FRESH_SECONDS = 60
 """For this long, the server's word on a credential stands in for asking it again."""
 GUARD_SECONDS = 300
-"""For this long, it is known which request the server refuses without credentials, or that there is none."""
+"""How long it is remembered which request the server refuses without credentials, or that there is none."""
 PROOF_SECONDS = 20
 PROOFS_IN_BACKGROUND = 4
 REMEMBERED_CREDENTIALS = 20_000
@@ -63,7 +63,7 @@ class Proofs:
         return time.monotonic() - self._proved_at.get(caller.credential, -math.inf) < FRESH_SECONDS
 
     def note_result(self, request: Request) -> None:
-        """A client's own request may be the guarded one, but not if it names a thing: that may be public."""
+        """Count a client's success as a proof if it is the guarded request. With params it may be public."""
         is_guarded = request.method == self._guarded and not request.params
         if is_guarded and time.monotonic() < self._guarded_until:
             self._record(request.caller)
@@ -95,7 +95,7 @@ class Proofs:
         return True
 
     def prove_in_background(self, caller: Caller, send: SendTrial) -> None:
-        """This does nothing while `PROOFS_IN_BACKGROUND` are running, or if the server is open to all."""
+        """Start a proof, unless `PROOFS_IN_BACKGROUND` are running or the server is open to all."""
         is_open = self._guarded is None and time.monotonic() < self._guarded_until
         is_busy = caller.credential in self._proving or len(self._proving) >= PROOFS_IN_BACKGROUND
         if caller.credential and not is_open and not is_busy:

@@ -56,7 +56,7 @@ class Denial(Challenge):
 async def read_rejection(
     reply: aiohttp.ClientResponse, challenge: str | None, sent: str | None, secrets: Iterable[str]
 ) -> Rejection:
-    """`secrets` are the other header values that must not come back to a client."""
+    """Read a 401 or 403. Neither `sent` nor `secrets`, the other secret headers, come back in its words."""
     body = b""
     try:
         with suppress(TimeoutError, aiohttp.ClientError, aiohttp.http.HttpProcessingError):

@@ -1,4 +1,4 @@
-"""Sends again what provably never left, and reads. A tool call that may have arrived is never sent twice."""
+"""Retries of reads, and of requests that never left. A tool call that may have arrived is not repeated."""
 
 import time
 
@@ -15,7 +15,7 @@ _READS = frozenset(
     {*LIST_KEYS, "server/discover", "resources/read", "prompts/get", "completion/complete", "tasks/get"}
 )
 _PASSING_STATUSES = frozenset({None, 200, 408, 429, 500, 502, 503, 504})
-"""Statuses of faults that may pass. A fault under 200 is a stream that ended early."""
+"""The HTTP statuses of faults that may pass. A fault with status 200 is a stream that ended early."""
 
 
 def pause_after(failures: int, fault: BaseException | None) -> float:

@@ -16,7 +16,7 @@ class Caller(Struct, frozen=True, gc=False):
 
     authorization: str | None = None
     principal: str | None = None
-    """Set only if the gateway has verified it."""
+    """The caller's name, if the gateway has verified it."""
     credential: str = ""
     """A digest of all that tells a server who is calling; empty for the anonymous."""
     headers: Mapping[str, str] = MappingProxyType({})
@@ -30,7 +30,7 @@ class Caller(Struct, frozen=True, gc=False):
 
     @property
     def owner(self) -> str:
-        """What state is bound to. It outlasts a change of token where the principal is known."""
+        """The name that sessions and other state belong to. A principal's outlasts a change of token."""
         return self.credential if self.principal is None else f"principal:{self.principal}"
 
     def __repr__(self) -> str:
@@ -42,7 +42,7 @@ class Request(Struct, gc=False):
 
     method: str
     params: Fields
-    """Without `_meta`."""
+    """The params without their `_meta`, which is in `meta`."""
     meta: Fields
     caller: Caller
     param_headers: Mapping[str, str] | None = None
@@ -64,7 +64,7 @@ class Upstream(Protocol):
     """Whatever answers modern requests: a server, or a wrapper around one."""
 
     def send(self, request: Request, notify: Notify) -> Sending:
-        """Cancelling this cancels the request. It raises only the three kinds of `UpstreamFault`."""
+        """Answer a request, or raise an `UpstreamFault`. Cancelling this cancels the request."""
 
 
 class UpstreamFault(Exception):

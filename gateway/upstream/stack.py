@@ -39,11 +39,11 @@ class Stack:
         return self.catalog.send(request, notify)
 
     def stop_retrying(self) -> None:
-        """For a server that is not expected back once it is down."""
+        """Stop repeating failed requests, for a server that is not expected back once it is down."""
         self._retry.stop()
 
     async def close(self) -> None:
-        """The server is left open: it belongs to whoever opened it."""
+        """End the listens and the background work. The server is left to whoever opened it."""
         await self.listens.close()
         await self.catalog.close()
         await self.proofs.close()

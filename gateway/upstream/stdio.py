@@ -29,7 +29,7 @@ log = logging.getLogger("eragate")
 
 RESTART_BACKOFF = Backoff(first_seconds=0.05, longest_seconds=5)
 CLOSE_SECONDS = 10
-"""Longer than all the steps of `ChildProcess.stop` together."""
+"""How long closing waits for the child: longer than all the steps of `ChildProcess.stop` together."""
 PATIENCE_SECONDS = 1
 """A request waits this long for a restart; otherwise it is refused at once."""
 
@@ -59,6 +59,7 @@ class StdioUpstream:
         self._runs = BackgroundTasks()
         self._started = asyncio.Event()
         self._vacant = asyncio.Event()
+        """Set while no child is running or starting."""
         self._vacant.set()
         self._failures = 0
         self._restart_at = 0.0
@@ -145,7 +146,7 @@ class StdioUpstream:
             await child.stop()
 
     def _ended(self, reason: str, last_words: str = "") -> None:
-        """Clients get the reason. The last words may hold secrets, so only the log gets those."""
+        """Fail the open requests with `reason`. `last_words` may hold secrets, so they are only logged."""
         if not self._closed:
             log.warning("%s%s", reason, last_words and f". Its last words:\n{last_words}")
         self._child, self._last_end = None, reason

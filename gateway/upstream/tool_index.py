@@ -34,7 +34,7 @@ class ListedTool(Struct):
     definition: Fields
     mirrors: Mirrors = {}
     memo: dict[str, Any] = {}
-    """For facts that others derive from the definition."""
+    """Facts that other modules derive from the definition, kept for as long as it is."""
 
 
 class ToolPage:
@@ -76,7 +76,7 @@ class ToolIndex:
     def __init__(self, serial: int) -> None:
         self.serial = serial
         self.pages: dict[bytes | None, ToolPage] = {}
-        """By cursor, newest last: a server may issue new cursors each time."""
+        """The pages by cursor, newest last: a server may issue new cursors each time."""
         self.listed_at = -math.inf
         """When the list was last seen whole."""
         self.fetch: asyncio.Task[NotSent | None] | None = None

@@ -69,7 +69,7 @@ class ProcessTree:
         ctypes.windll.ntdll.NtResumeProcess(process)
 
     def terminate(self) -> None:
-        """Windows has no gentler signal for a process without a console."""
+        """The same as `kill`: Windows has no gentler signal for a process without a console."""
         self.kill()
 
     def is_gone(self) -> bool:

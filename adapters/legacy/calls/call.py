@@ -19,18 +19,18 @@ class Call(Protocol):
 
     @property
     def name(self) -> str:
-        """Unique, unlike the client's own request ids."""
+        """The gateway's id for the call. It is unique, unlike the client's own request ids."""
 
     @property
     def request_id(self) -> Id:
-        """The client's."""
+        """The id that the client gave its request."""
 
     @property
     def method(self) -> str: ...
 
     @property
     def params(self) -> Fields | None:
-        """As the client sent them. After a question they are in `work`."""
+        """The params as the client sent them. After a question they are in `work`."""
 
     @property
     def tool(self) -> str | None: ...
@@ -41,7 +41,7 @@ class Call(Protocol):
 
     @property
     def caller(self) -> Caller:
-        """With the session's newest credentials. Ask for it anew for each request to the server."""
+        """The caller with the session's newest credentials. Read it anew for each request to the server."""
 
     @property
     def can_ask(self) -> bool:
@@ -52,7 +52,7 @@ class Call(Protocol):
 
     @property
     def claimed(self) -> CallRecord | None:
-        """The record with the client's answers, when the backend is called again after an `NeedsAnswers`."""
+        """The record with the client's answers, when the backend is called again after a `NeedsAnswers`."""
 
     async def emit(self, *messages: bytes) -> None:
         """Send messages ahead of the response."""
@@ -97,7 +97,7 @@ class CallHost(Protocol):
 
     @property
     def claims_allowed_at(self) -> float:
-        """Just after a store's return, other processes may have cancellations yet to write."""
+        """No call is claimed before this time. After a store's return, cancellations are written first."""
 
     def serve(self, call: Call) -> Awaitable[Response | NeedsAnswers]: ...
 

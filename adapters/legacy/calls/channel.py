@@ -15,13 +15,14 @@ class ReplyChannel(Protocol):
     """
 
     resumable: bool
+    """Whether the channel is an event stream that a client can resume with `Last-Event-ID`."""
     can_ask: bool
-    """A request sent here reaches the client."""
+    """Whether a request that is sent on this channel reaches the client."""
 
     async def send(self, messages: Sequence[Outgoing]) -> None: ...
 
     async def finish(self, response: Outgoing | None) -> None:
-        """None ends it without a response."""
+        """Send the response and end the channel. None ends it without a response."""
 
     def challenge(self, challenge: Challenge) -> bool:
         """Finish with a real HTTP challenge, if that is still possible."""

@@ -11,7 +11,7 @@ class Unanswered(Exception):
 
 
 def unanswered(method: str, reason: str) -> Failure:
-    """A tool's failure is a result, so that the model reads why (2025-11-25, server/tools)."""
+    """A failure as its client gets it. A tool's is a result, for the model (2025-11-25, server/tools)."""
     if method == "tools/call":
         failure = Failure(fields(content=[{"type": "text", "text": reason}], isError=True))
     else:

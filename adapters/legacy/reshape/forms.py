@@ -193,7 +193,7 @@ def prefilled(shown: Raw, content: Fields, hides_defaults: bool) -> Raw:
 
 
 def _self_contained(field: Property, definitions: dict[str, Property]) -> Property:
-    """Pydantic keeps an enum in the root's `$defs`, and spells an optional field with nulls."""
+    """The field without `$ref` and nulls. Pydantic writes those for an enum and for an optional field."""
     match field.get("anyOf"):
         case [dict() as kind, {"type": "null"}]:
             field = {**kind, **field, "anyOf": None}
@@ -206,6 +206,7 @@ def _self_contained(field: Property, definitions: dict[str, Property]) -> Proper
 
 
 def _for_2025_06_18(field: Property) -> Property:
+    """The field with a titled enum as `enumNames`, and any default but a boolean's in its description."""
     field = dict(field)
     options = msgspec.convert(field, _ChoiceSchema).options() if "oneOf" in field else []
     if options:

@@ -42,7 +42,7 @@ def as_object(value: object) -> dict[str, Any] | None:
 
 
 def without_nulls(source: Fields, optional: frozenset[str]) -> Fields:
-    """Some serialisers write an absent field as null, which the official TypeScript client refuses."""
+    """A copy without the `optional` fields that are null, which the official TypeScript client refuses."""
     if NULL not in source.values():
         return source.copy()
     return {name: value for name, value in source.items() if name not in optional or value != NULL}

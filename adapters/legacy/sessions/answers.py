@@ -8,7 +8,10 @@ from gateway.upstream.seam import Caller
 
 
 async def deliver_answer(session: Session, message: Message, caller: Caller) -> None:
-    """If the store is down and the call's stream is not here, the answer is held until the store is back."""
+    """Give an answer to the call that its id names.
+
+    If the store is down and the call's stream is not here, the answer is held until the store is back.
+    """
     name, limits = str(message.id).partition("-")[0], session.limits
     if not is_call_name(name):
         return

@@ -23,7 +23,10 @@ async def cancel(session: Session, params: Fields) -> None:
 
 
 async def cancel_here(session: Session, request_id: bytes) -> bool:
-    """Some clients use one id for overlapping calls. Then none is cancelled, rather than the wrong one."""
+    """Cancel this process's call with that id. False if another process may have the call.
+
+    Some clients use one id for overlapping calls. Then none is cancelled, rather than the wrong one.
+    """
     try:
         wanted = load(request_id)
     except Unreadable:

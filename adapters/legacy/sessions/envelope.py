@@ -14,7 +14,7 @@ INPUT_CAPABILITIES = ("roots", "sampling", "elicitation")
 
 
 def envelope_of(session: Session, can_ask: bool = True) -> Fields:
-    """Shared between the session's calls, so never change it."""
+    """The envelope for the session's requests. All its calls share the result, so never change it."""
     if session.envelope is None:
         record = session.record
         session.envelope = envelope(record.capabilities, record.client_info)

@@ -34,7 +34,7 @@ async def open_session(
 
 
 def client_info(params: Fields) -> dict[str, Any]:
-    """A modern server checks `clientInfo` on every request, so make good what a client left out."""
+    """The client's `clientInfo`, with a missing name or version filled in: a modern server requires both."""
     info = {name: load(value) for name, value in (field(params, "clientInfo", Fields) or {}).items()}
     info = {name: value for name, value in info.items() if value is not None}
     return {**info, "name": str(info.get("name", "unknown")), "version": str(info.get("version", "unknown"))}

@@ -15,7 +15,10 @@ from adapters.legacy.sessions.session import Session
 
 
 async def hold_stream(session: Session, channel: ReplyChannel, ends_if_refused: bool) -> None:
-    """Serve until cancelled or the session ends; or, if so wished, until the server refuses its token."""
+    """Keep `channel` open as the client's own stream, until this is cancelled or the session ends.
+
+    With `ends_if_refused` it also returns once the server refuses the session's token.
+    """
     runtime = session.runtime
     stream = OwnStream(runtime, channel)
 

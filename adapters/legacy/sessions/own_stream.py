@@ -22,9 +22,9 @@ class Feed:
         self.follows_gap = follows_gap
         """The session was fed before, so changes may have gone untold."""
         self.opened = asyncio.Event()
-        """Calls wait for this, so that the client misses nothing that they cause."""
+        """Set once the backend is listening. Calls wait for it, so that the client hears of their changes."""
         self.watch: Watch | None = None
-        """A modern server's listens."""
+        """The session's subscriptions, if the server is a modern one."""
 
 
 class OwnStream:

@@ -19,13 +19,14 @@ class SessionRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     client: Client
     client_info: Raw
     capabilities: Raw = Raw(b"{}")
-    """As the server is told them."""
+    """The client's capabilities, as the server is told them."""
     list_changes: tuple[str, ...] = ()
     log_level: str | None = None
     subscriptions: tuple[str, ...] = ()
     announces_roots: bool = False
     roots: tuple[Root, ...] | None = None
     roots_epoch: int = 0
+    """Counts the changes of roots, so that a list that predates one is not remembered."""
     stream: str | None = None
     """Which of the client's own streams gets unsolicited messages."""
     had_stream: bool = False

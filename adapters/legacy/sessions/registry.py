@@ -51,12 +51,13 @@ class Sessions:
         self.store = store
         self.backends = backends
         self.mailboxes: dict[str, Callable[[bytes], object]] = {}
-        """Where a message goes that was posted, at another process, to a connection held here."""
+        """By id, the receivers of messages that other processes forward to a connection or call here."""
         self._known: OrderedDict[str, Session] = OrderedDict()
         self._shares = Ledger()
         self._loading: dict[str, asyncio.Task[Session | None]] = {}
         self._heard_while_loading: set[str] = set()
         self._stale: set[str] = set()
+        """Known sessions whose record in the store may be newer than the copy here."""
         self._evicted: set[str] = set()
         """Known sessions that another process has evicted. Each ends here once its calls have."""
         self._usages: defaultdict[tuple[str, str], Usage] = defaultdict(Usage)
@@ -127,7 +128,7 @@ class Sessions:
         return self._usages[mount, backend]
 
     def check_room(self, caller: Caller, stored: bool) -> None:
-        """For a stored session within its caller's share, it is the store that makes room."""
+        """Raise `RpcError` at `limits.sessions`, unless the caller is within its share or room is made."""
         limit = self.runtime.settings().limits.sessions
         if len(self._known) >= limit:
             oldest = next(iter(self._known.values()))
@@ -141,7 +142,7 @@ class Sessions:
                 )
 
     async def create(self, record: SessionRecord, caller: Caller, stored: bool) -> Session:
-        """A session whose server has done its handshake. If it cannot be kept, the server is told."""
+        """Register a session after its handshake. If it cannot be kept, it ends, and its server is told."""
         session = Session(self, self.store if stored else None, scoped_id(record.mount, new_id()), record)
         session.accept(caller)
         self.usage(record.mount, record.backend).enter()
@@ -161,7 +162,7 @@ class Sessions:
         return session
 
     def known(self, public: str, caller: Caller) -> Session | None:
-        """The usual case of `find`, with no waiting."""
+        """The caller's session if memory has it and it is current. Otherwise None: then await `find`."""
         session = self._known.get(id := scoped_id(caller.mount, public))
         if session is None or session.record.owner != caller.owner:
             return None
@@ -171,7 +172,7 @@ class Sessions:
         return session
 
     async def find(self, public: str, caller: Caller) -> Session | None:
-        """Another's session is as absent as an unknown one."""
+        """The caller's session, from memory or the store. None if it is unknown, or another caller's."""
         session = self._known.get(id := scoped_id(caller.mount, public))
         if id in self._evicted:
             return None
@@ -196,7 +197,7 @@ class Sessions:
         return None if session.ended else session
 
     async def delete(self, session: Session) -> None:
-        """For a client's DELETE. If this raises `StoreError`, the session lives on."""
+        """End a session for its client's DELETE. If this raises `StoreError`, the session lives on."""
         if session.store:
             await session.store.drop(session.id)
         self.end(session, "closed", is_dropped=True)
@@ -273,7 +274,7 @@ class Sessions:
         return True
 
     def _readable(self, stored: Stored | None) -> SessionRecord | None:
-        """None too for a record of a newer format, or of a mount that this process has never served."""
+        """The stored record. None if it is absent, of a newer format, or of a mount that is unknown here."""
         with suppress(BadRecord, KeyError):
             if stored and self.backends((record := read_record(stored, SessionRecord)).mount):
                 return record
@@ -338,7 +339,7 @@ class Sessions:
         return session
 
     async def _refresh(self, session: Session) -> None:
-        """While the store is down, the copy at hand will do; `missed` follows its return."""
+        """Reread the record. While the store is down this copy will do: `missed` follows its return."""
         with suppress(StoreError):
             await session.refresh()
         self._stale.discard(session.id)
@@ -396,13 +397,14 @@ class Sessions:
 
 
 def _is_in_use(session: Session) -> bool:
-    """The store ranks sessions by their last touch, which may be hours older than their last use."""
+    """Whether to spare a session eviction. The store knows only its last touch, which may be hours old."""
     return bool(session.calls or session.streams) or session.used - session.touched > _RECENT_SECONDS
 
 
 async def may_take_over(owner: str, caller: Caller, mount: Backends, backend: Backend | None) -> bool:
-    """In forward mode a refreshed token looks like another's. It passes if the server proves it.
+    """Whether a caller may go on with a session that `owner` began.
 
+    In forward mode a refreshed token looks like another caller's. It passes if the server proves it.
     An anonymous session needs no proof: whoever knows its id can use it already.
     """
     if caller.principal is not None or not caller.credential or owner.startswith("principal:"):

@@ -33,7 +33,9 @@ class Runtime:
         """The ids of the sessions that hold a stream of their own open here."""
         self.is_draining = False
         self.claims_allowed_at = 0.0
+        """Until this time no answer may claim a call: see `CallHost.claims_allowed_at`."""
         self.in_a_second: Timers[Callable[[], None]] = Timers(1, operator.call)
+        """Calls each function that is given to `restart` a second later, unless it is stopped."""
         self._background = BackgroundTasks(EXPECTED_FAILURES)
         self.spawn = self._background.spawn
 

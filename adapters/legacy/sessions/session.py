@@ -30,7 +30,8 @@ Signal = Literal["cancel", "push", "listening", "post"]
 """What one process may tell the others about a session."""
 
 Ending = Literal["closed", "evicted", "expired", "gone", "lost", "shut out"]
-"""
+"""Why a session ended.
+
 - `closed`: DELETE, a hang-up, a handshake that failed, or the stop of the only process that knows it
 - `evicted`: it was idle, and another caller needed its room
 - `expired`: it was idle for `limits.session_idle_seconds`
@@ -43,7 +44,7 @@ ASKED = "ask"
 """The feature of a call that ended with a question open in `gateway.ask`."""
 
 TOUCH_SHARE = 0.1
-"""The share of its idle life after which a session in use has its lifetime in the store extended."""
+"""After this part of `limits.session_idle_seconds`, a session in use has its stored lifetime extended."""
 
 
 def lifetime(runtime: Runtime) -> float:
@@ -67,7 +68,7 @@ class Backend(Protocol):
     async def serve(self, session: "Session", call: Call) -> Response | NeedsAnswers:
         """Run a request, in a task of its own.
 
-        After an `NeedsAnswers` it is called again, in whichever process receives the last answer.
+        After a `NeedsAnswers` it is called again, in whichever process receives the last answer.
         """
 
     async def abandon(self, session: "Session", call: Call) -> None:
@@ -143,14 +144,18 @@ class Session:
         self.is_refused = False
         """The server has answered those credentials with 401."""
         self.hold: Hold | None = None
+        """The room that a large record takes in the budget, if the session has no store."""
         self.account_name = ""
         """The caller whose share of this process's sessions it counts towards."""
         self.calls: dict[str, CallDriver] = {}
         self.held_answers = 0
         """Answers that wait here for the store to come back."""
         self.stream: OwnStream | None = None
+        """The client's own stream, if the one that gets unsolicited messages is in this process."""
         self.streams = 0
+        """How many own streams the client has open here, with those that stand by."""
         self.used = self.touched = self.loop.time()
+        """When a request last used the session here, and when its lifetime in the store was last extended."""
         self.ended = False
         self._owner = owner
         self._changed: asyncio.Event | None = None
@@ -194,7 +199,7 @@ class Session:
             self.wake()
 
     def _without_request(self, caller: Caller) -> Caller:
-        """Keep only the headers that a server gets: the others would double an idle session's memory."""
+        """The caller with only the headers that a server gets. The rest would double a session's memory."""
         upstreams = self._owner.backends(self.record.mount).settings.upstreams.values()
         names = {name.lower() for each in upstreams for name in each.forward_headers}.difference(TRACE_KEYS)
         if not names:
@@ -217,7 +222,7 @@ class Session:
             await self.refresh()
 
     def count_in_budget(self, record: SessionRecord) -> None:
-        """For a session without a store, whose size `limits.store_bytes` does not bound."""
+        """Count a large record in the budget. Without a store, `limits.store_bytes` does not bound it."""
         if (size := len(encode(record))) >= SMALL_BYTES:
             self.hold = self.hold or Hold(self.caller.account)
             if not self.hold.cover(size):
@@ -229,7 +234,7 @@ class Session:
         await self.change(lambda record: replace(record, **values))
 
     async def change_even_if_unstored(self, edit: Callable[[SessionRecord], SessionRecord]) -> bool:
-        """False if the store is down, and only this process knows of the change."""
+        """Like `change`. If the store refuses, only this process knows of the change, and this is False."""
         try:
             await self.change(edit)
         except (StoreError, RpcError):
@@ -247,6 +252,7 @@ class Session:
             self.end("gone")
 
     async def changed(self) -> None:
+        """Wait for the next `wake`: the record has changed, the token was refused, or the session ended."""
         self._changed = self._changed or asyncio.Event()
         await self._changed.wait()
 
@@ -289,7 +295,10 @@ class Session:
         return self._register(CallDriver.start(self, id, method, params, caller, channel))
 
     def call_named(self, name: str) -> CallDriver:
-        """Use it in a `with` block. A process has one driver a call: no store tells it of its own writes."""
+        """The driver of that call, made if need be. Use it in a `with` block.
+
+        A process must have only one driver for a call, since no store tells it of its own writes.
+        """
         return self.calls.get(name) or self._register(CallDriver.watch(self, name))
 
     def _register(self, call: CallDriver) -> CallDriver:

@@ -39,13 +39,13 @@ from gateway.upstream.seam import Caller, Request, UpstreamFault, ignore
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
 _NOT_PASSED_ON = frozenset({*MRTR_FIELDS, "task", "_meta"})
-"""A client's own MRTR fields would skip a question or replay a state."""
+"""Params that a server never gets. A client's own MRTR fields would skip a question or replay a state."""
 _OBJECTS = ("arguments", "_meta")
 _LOCAL = frozenset({"logging/setLevel", "resources/subscribe", "resources/unsubscribe"})
 _NOT_LEGACY = ("server/discover", LISTEN, "tasks/", "notifications/")
 _NOTIFICATIONS = ("initialized", "cancelled", "progress", "roots/list_changed")
 _ANSWERED_EMPTY = frozenset({"ping", *(f"notifications/{name}" for name in _NOTIFICATIONS)})
-"""Some clients give their notifications an id."""
+"""Methods that get an empty result here. Some clients give their notifications an id."""
 _CAPABILITY_BY_CHANGE = {f"{kind}ListChanged": kind for kind in ("tools", "prompts", "resources")}
 _EMPTY = Response({})
 _EMPTY_CURSOR = fields(cursor="")
@@ -238,7 +238,7 @@ def _extensions(discovery: Fields) -> dict[str, object]:
 
 
 async def _with_later_pages(exchange: Exchange, page: Fields) -> Fields:
-    """Past `limits.list_pages`, the client gets the cursor that it would have needed."""
+    """A first page with the later ones merged in. Past `limits.list_pages`, the result keeps a cursor."""
     method, key = exchange.call.method, LIST_KEYS[exchange.call.method]
 
     async def fetch(cursor: Fields) -> Fields:

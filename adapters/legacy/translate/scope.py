@@ -14,7 +14,7 @@ _LIST_ROOTS = fields(roots={"method": ROOTS})
 
 
 async def begin(exchange: Exchange, tool_name: str) -> NeedsAnswers | None:
-    """None once the arguments are as they will be sent."""
+    """Fill in the tool's scope argument if need be. Returns a question if the client must be asked."""
     session, work = exchange.session, exchange.work
     if "roots" not in load(session.record.capabilities):
         return None
@@ -38,6 +38,7 @@ async def begin(exchange: Exchange, tool_name: str) -> NeedsAnswers | None:
 
 
 async def take_roots(exchange: Exchange, answer: Answer) -> NeedsAnswers | None:
+    """Fill in the argument from the client's roots. Returns a question if one of several must be chosen."""
     session, epoch = exchange.session, exchange.work.roots_epoch
     # Only a client that tells of changes can have its roots remembered.
     if answer.value is not None and session.record.announces_roots:

@@ -43,7 +43,7 @@ async def cancel(exchange: Exchange) -> None:
 
 
 async def _or_cancel(exchange: Exchange, step: Awaitable[Response | NeedsAnswers]) -> Response | NeedsAnswers:
-    """A call that fails takes its task with it: the client never learns the id, so no one else could."""
+    """Run a step, and cancel the task if the call ends first. The client cannot: it never learns the id."""
 
     def cancel_if_unfinished() -> None:
         if exchange.work.task_id is not None:

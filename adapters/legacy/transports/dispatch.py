@@ -38,7 +38,7 @@ KEEP_ALIVE_ID = "keep-alive-"
 
 
 def request_id(message: Message) -> Id | None:
-    """None for a notification or a response."""
+    """A request's id. None for a notification or a response."""
     return None if message.method is None or message.id is UNSET else message.id
 
 

@@ -28,7 +28,7 @@ def keep_alive(workarounds: Workarounds) -> bytes:
 
 
 def as_status(problem: Exception) -> Exception:
-    """For a failure that has no request to answer."""
+    """What to raise for a failure that has no request to answer, so that it becomes an HTTP status."""
     if isinstance(problem, Challenge | Malformed):
         return problem
     failure = explain(problem)[0].error
@@ -49,7 +49,7 @@ class Reply(Responder):
         self._done: asyncio.Future[web.StreamResponse | Challenge] = session.runtime.loop.create_future()
 
     async def wait(self, call: CallDriver | None) -> web.StreamResponse:
-        """Cancelled if the client hangs up. Raises `Challenge`."""
+        """Wait for the reply to finish, or raise its `Challenge`. A client that hangs up cancels this."""
         self._call, timers = call, self._session.runtime.in_a_second
         if self.resumable:
             # The 1.x OAuth client sends nothing else, not even a cancellation, until it has seen headers.

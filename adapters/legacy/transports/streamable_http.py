@@ -37,7 +37,7 @@ from gateway.upstream.seam import Caller, Challenge
 
 TRANSPORT = "streamable-http"
 HANDSHAKE_BYTES = 1 << 20
-"""Longer than any `initialize`, so a session that such a message names must exist before it is parsed."""
+"""No `initialize` is this long, so a longer message is parsed only if the session that it names exists."""
 
 Modern = Callable[[web.Request, Caller, Message], Awaitable[web.StreamResponse]]
 
@@ -45,7 +45,7 @@ Modern = Callable[[web.Request, Caller, Message], Awaitable[web.StreamResponse]]
 class StreamableHttp:
     """POST, GET and DELETE on `/mcp`. It hands 2026-07-28 requests to `modern`.
 
-    An HTTP error can end a client's session, so a request's own failure is an answer under 200.
+    An HTTP error can end a client's session, so a request's own failure is an answer with status 200.
     """
 
     def __init__(self, sessions: Sessions, admissions: Admissions, modern: Modern) -> None:
@@ -225,7 +225,7 @@ class StreamableHttp:
 
 
 def _is_legacy_version(version: str | None) -> bool:
-    """Clients that set the header twice send its values joined."""
+    """Whether the header is absent or names legacy versions. Clients that set it twice send two, joined."""
     return not version or version in FEATURES or all(v.strip() in FEATURES for v in version.split(","))
 
 

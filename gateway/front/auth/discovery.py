@@ -38,10 +38,10 @@ class Discovery(Protocol):
         """The `WWW-Authenticate` header for a client that can read the metadata at `metadata_url`."""
 
     async def resource_metadata(self, resource: str) -> web.Response | None:
-        """RFC 9728, for a client that calls the gateway `resource`. It may raise `Unavailable`."""
+        """The resource's metadata (RFC 9728), naming the gateway `resource`. It may raise `Unavailable`."""
 
     async def server_metadata(self) -> web.Response | None:
-        """RFC 8414, which 2025-03-26 clients look for on the MCP server's own origin."""
+        """The issuer's metadata (RFC 8414), which 2025-03-26 clients seek on the MCP server's own origin."""
 
 
 def open_discovery(settings: Settings, verifier: Verifier | None) -> Discovery:
@@ -49,7 +49,7 @@ def open_discovery(settings: Settings, verifier: Verifier | None) -> Discovery:
 
 
 class _OwnDiscovery:
-    """The gateway is the resource. Fixed tokens come from no server, so they have no metadata."""
+    """Discovery where the gateway verifies tokens. Fixed tokens have no issuer, and so no metadata."""
 
     def __init__(self, settings: Settings, verifier: Verifier) -> None:
         self._auth = settings.auth
@@ -73,7 +73,7 @@ class _OwnDiscovery:
         return _serve(await self._verifier.metadata())
 
     async def _issuer_name(self) -> object:
-        """Clients compare it letter by letter with the issuer's own spelling."""
+        """The issuer as its own metadata spells it, since clients compare the two letter by letter."""
         try:
             metadata = await self._verifier.metadata()
         except Unavailable:
@@ -82,7 +82,7 @@ class _OwnDiscovery:
 
 
 class _ServersDiscovery:
-    """Gateway and server are one resource, so the documents are the server's, read from its origin alone."""
+    """Discovery where the server verifies tokens. The documents are its own, read from its origin alone."""
 
     def __init__(self, settings: Settings) -> None:
         upstreams = settings.upstreams.values()

@@ -60,7 +60,7 @@ class CachedDocument(Generic[T]):
         return self._value
 
     async def newest(self) -> T:
-        """As fresh as the spacing of loads allows, or else `Unavailable`."""
+        """The value, loaded within the last `REFETCH_SECONDS`. Otherwise this raises `Unavailable`."""
         return await self.get(REFETCH_SECONDS, REFETCH_SECONDS)
 
     async def _reload(self) -> None:
@@ -75,6 +75,7 @@ class CachedDocument(Generic[T]):
 
 
 def trusting(ca_file: Path | None) -> ssl.SSLContext | bool:
+    """aiohttp's `ssl` argument: trust the authorities in `ca_file`, or else the system's."""
     try:
         return ssl.create_default_context(cafile=ca_file) if ca_file else True
     except OSError as problem:
@@ -82,7 +83,7 @@ def trusting(ca_file: Path | None) -> ssl.SSLContext | bool:
 
 
 def server_metadata_urls(issuer: str) -> list[str]:
-    """In the order of 2026-07-28, basic/authorization/authorization-server-discovery."""
+    """Where an issuer's metadata may be (2026-07-28, basic/authorization/authorization-server-discovery)."""
     url = URL(issuer)
     origin, path = str(url.origin()), url.raw_path.rstrip("/")
     return [origin + SERVER_METADATA + path, origin + OPENID_METADATA + path, origin + path + OPENID_METADATA]

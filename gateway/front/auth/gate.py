@@ -25,7 +25,7 @@ class Verifier(Protocol):
         """Whose token it is. Raises `Refusal`."""
 
     async def metadata(self) -> Document | None:
-        """That of the authorization server which issues the tokens, if there is one."""
+        """The metadata of the authorization server that issues the tokens, if there is one."""
 
 
 class Gate:
@@ -40,6 +40,7 @@ class Gate:
         self._identifying = sorted(forwarded - {"authorization", *TRACE_KEYS})
 
     async def admit(self, headers: Mapping[str, str], peer: str | None) -> Caller:
+        """Check `Origin` and `Host`, and then `identify` the caller."""
         headers = _without_case(headers)
         if origin := headers.get("Origin"):
             self.sites.check_origin(origin)
@@ -95,7 +96,7 @@ def _without_case(headers: Mapping[str, str]) -> CIMultiDictProxy[str]:
 
 @lru_cache(REMEMBERED_HEADERS)
 def _read_authorization(header: str) -> tuple[str | None, str]:
-    """Its usual spelling, and the digest of that. The scheme's case means nothing (RFC 9110, 11.1)."""
+    """The header in its usual spelling, and a digest of that. A scheme has no case (RFC 9110, 11.1)."""
     words = header.split(None, 1)
     if words and words[0].lower() == "bearer":
         # A bare "Bearer" is what a client sends when its token variable is empty.

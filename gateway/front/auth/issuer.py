@@ -21,7 +21,7 @@ from gateway.front.http import Refusal, bearer_refusal
 from gateway.settings.models import CannotRun, Settings, check_url
 
 ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
-"""Signatures only: with HS256, a published key would serve as the secret."""
+"""Only public-key algorithms are accepted: with HS256, a published key would serve as the secret."""
 CLOCK_SKEW_SECONDS = 30
 KEYS_FRESH_SECONDS = 300
 KEYS_USABLE_SECONDS = 6 * 3600

@@ -30,7 +30,7 @@ def is_loopback(name: str) -> bool:
 
 
 def public_base(settings: Settings) -> str | None:
-    """`http.public_url` names the gateway's root, but people paste the URL that clients use too."""
+    """The gateway's root URL from `http.public_url`, without the `/mcp` that people often paste with it."""
     if settings.http.public_url is None:
         return None
     url = URL(settings.http.public_url)
@@ -122,13 +122,13 @@ def _as_address(name: str) -> IPv4Address | IPv6Address | None:
 
 
 def _without_port(hop: str) -> str:
-    """Azure's gateways write `203.0.113.7:50123`."""
+    """A hop's address alone. Azure's gateways write `203.0.113.7:50123`."""
     return hop.rpartition(":")[0] if hop.count(":") == 1 or "]:" in hop else hop
 
 
 @lru_cache(REMEMBERED_VERDICTS)
 def _subscriber(peer: str | None) -> str:
-    """One IPv6 subscriber has a whole /64 to choose from."""
+    """The address that a peer is counted under. For IPv6 it is the /64, all of which one subscriber has."""
     address = _as_address(peer or "")
     return str(IPv6Network((int(address), 64), strict=False) if isinstance(address, IPv6Address) else address)
 

@@ -19,7 +19,7 @@ def task_key(settings: Settings) -> bytes:
 
 
 class TaskIds:
-    """The ids of one principal. The fields are those of SEP-2663."""
+    """Signs and checks the task ids of one principal, in the fields that SEP-2663 defines."""
 
     __slots__ = ("_key", "_principal")
 
@@ -28,7 +28,7 @@ class TaskIds:
         self._principal = principal
 
     def to_server(self, method: str, params: Fields) -> Fields:
-        """Raises `RpcError` for an id that this principal was not given."""
+        """The params with the server's own ids. An id that this principal was not given is an `RpcError`."""
         if method == LISTEN or method.startswith("tasks/"):
             return _map_ids(params, self._open)
         return params
