@@ -7,7 +7,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gateway.shares.ledger import Standing, ceiling
-from gateway.store.base import SESSION, Event, Scarce, StoreFull, StoreWatcher
+from gateway.store.base import SESSION, CurrentLimits, Event, Scarce, StoreFull, StoreWatcher
+from gateway.store.evictions import EvictionLog
 
 CANDIDATES = 16
 ROUNDS = 8
@@ -63,6 +64,10 @@ class FairStore(ABC):
     has_been_full = False
     _watcher: StoreWatcher
 
+    def __init__(self, limits: CurrentLimits) -> None:
+        self._limits = limits
+        self._evictions = EvictionLog()
+
     @abstractmethod
     async def _save(self, write: Write) -> bool: ...
 
@@ -98,14 +103,14 @@ class FairStore(ABC):
                     raise
                 amount = 1 if full.scarce == "sessions" else write.size
                 holdings = await self._holdings(full.scarce, caller)
-                if rounds > ROUNDS or not await self._evict(full.scarce, caller, amount, holdings):
+                if rounds > ROUNDS or not await self._evict(full, caller, amount, holdings):
                     if not holdings.standing.admits(amount):
                         raise
                     write.may_use_margin = True
 
-    async def _evict(self, scarce: Scarce, caller: str, amount: int, holdings: Holdings) -> bool:
+    async def _evict(self, full: StoreFull, caller: str, amount: int, holdings: Holdings) -> bool:
         """False if there was nothing to try. A caller above its share gets room only from its own replays."""
-        standing = holdings.standing
+        scarce, standing = full.scarce, holdings.standing
         takes = standing.is_within_share(amount) and holdings.largest_held > standing.share
         giver = holdings.largest if takes else caller
         wanted = max(standing.total + amount - standing.limit, 1)
@@ -117,11 +122,13 @@ class FairStore(ABC):
                     wanted -= spare.size
             if calls:
                 await self._discard(calls)
+                self._evictions.add(full, "finished calls", len(calls))
                 return True
         sessions = await self._oldest(giver, sessions=True) if takes else []
         has_evicted = False
         for spare in sessions:
             if wanted > 0 and await self._watcher.evict(spare.session):
+                self._evictions.add(full, "idle sessions", 1)
                 has_evicted = True
                 wanted -= 1 if scarce == "sessions" else spare.size
         # Sessions in use have gone to the back, so a full list may have idle ones behind it.

@@ -40,7 +40,7 @@ class MemoryStore(FairStore):
     shared = False
 
     def __init__(self, limits: CurrentLimits, clock: Clock = time.monotonic) -> None:
-        self._limits = limits
+        super().__init__(limits)
         self._clock = clock
         self._records: dict[Key, _HeldRecord] = {}
         self._open: dict[str, set[str]] = {}
@@ -57,6 +57,7 @@ class MemoryStore(FairStore):
         self._tick()
 
     async def close(self) -> None:
+        self._evictions.flush()
         if self._timer:
             self._timer.cancel()
 

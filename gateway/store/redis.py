@@ -167,6 +167,7 @@ def _pool(url: str, password: str | None) -> ConnectionPool:
 
 
 def _refusal(problem: Exception) -> StoreError:
+    problem.__traceback__ = None  # It is in a cycle with the pipeline's frame, which holds all the commands.
     if isinstance(problem, exceptions.OutOfMemoryError):
         return StoreFull("store_bytes", "Redis's maxmemory")
     return StoreRefused(f"The store failed: {problem}")

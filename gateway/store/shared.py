@@ -66,7 +66,7 @@ class SharedStore(FairStore, Generic[Operation]):
     shared = True
 
     def __init__(self, limits: CurrentLimits) -> None:
-        self._limits = limits
+        super().__init__(limits)
         self._origin = b""
         self._last_entry = 0
         self._problem: str | None = "The store has not been started"
@@ -107,6 +107,7 @@ class SharedStore(FairStore, Generic[Operation]):
         self._following.spawn(self._follow(watcher))
 
     async def close(self) -> None:
+        self._evictions.flush()
         await self._following.close()
         self._problem = "The store is closed"
         if self._sender:
@@ -131,6 +132,9 @@ class SharedStore(FairStore, Generic[Operation]):
                 return await reply
         except TimeoutError:
             raise self._too_slow() from None
+        finally:
+            # A refusal's traceback holds this frame. In a cycle, the write would wait for the collector.
+            del reply
 
     async def _send(self) -> None:
         while self._waiting:

@@ -49,9 +49,9 @@ class _SqlOperation(NamedTuple):
 class SqliteStore(SharedStore[_SqlOperation]):
     """The `Store` in a SQLite file. Operations run on one thread, and another polls the feed."""
 
-    def __init__(self, path: Path, limits: CurrentLimits, has_company: bool = False) -> None:
+    def __init__(self, path: Path, limits: CurrentLimits, has_other_workers: bool = False) -> None:
         super().__init__(limits)
-        self._has_other_workers = has_company
+        self._has_other_workers = has_other_workers
         self._path = path
         self._thread = ThreadPoolExecutor(1, "store")
         self._db: Database | None = None
@@ -61,7 +61,7 @@ class SqliteStore(SharedStore[_SqlOperation]):
         self._closing = threading.Event()
         self._next_sweep = 0.0
         self._last_failure = 0
-        """SQLite's code for it."""
+        """SQLite's code for the last failure, until a trial write succeeds."""
 
     async def load(self, session: str, name: str, after: int | None = None) -> Stored | None:
         def work(db: Database) -> Stored | None:
@@ -79,11 +79,8 @@ class SqliteStore(SharedStore[_SqlOperation]):
         return await self._read(work)
 
     async def _save(self, write: Write) -> bool:
-        key, revision, events = (
-            (encode(write.session), encode(write.name)),
-            write.revision,
-            tuple(write.events),
-        )
+        key = encode(write.session), encode(write.name)
+        revision, events = write.revision, tuple(write.events)
 
         def work(db: Database) -> bool:
             now = time.time()
@@ -256,7 +253,7 @@ class SqliteStore(SharedStore[_SqlOperation]):
                 try:
                     results.append(operation.work(db))
                 except StoreError as refusal:
-                    results.append(refusal)
+                    results.append(refusal.with_traceback(None))  # It would hold `results`, in a cycle.
         return results
 
 

@@ -1,5 +1,6 @@
 """Who gives way in a full store."""
 
+import gc
 import sqlite3
 from contextlib import closing
 
@@ -56,6 +57,33 @@ async def test_the_oldest_idle_sessions_of_the_largest_caller_make_room_even_aft
     store.busy.add("a0")
     assert await fill(lambda n: store.save(f"b{n}", SESSION, 0, b"v", LONG, caller="bob")) == 2
     assert [name for name in ("carol", "a0", "a1", "a2", "a3") if await gone(store, name)] == ["a1", "a2"]
+
+
+@every_store
+async def test_the_first_eviction_is_logged_and_its_repeats_are_summed_up(evicting, caplog):
+    store = await evicting(sessions=8)
+    await fill(lambda n: store.save(f"a{n}", SESSION, 0, b"v", LONG + n, caller="alice"))
+    assert await fill(lambda n: store.save(f"b{n}", SESSION, 0, b"v", LONG, caller="bob")) == 4
+    await store.close()
+    line = "The store is full (limits.sessions = 8). Evicted idle sessions:"
+    assert caplog.messages == [f"{line} 1", f"{line} 3 more within 60 s"]
+
+
+@every_store
+async def test_a_save_that_had_to_evict_leaves_no_refusal_in_a_reference_cycle(evicting):
+    """Its traceback would keep the data, and the collector counts objects, not bytes."""
+    store = await evicting()
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        for number in range(30):
+            assert await store.save("a", f"c{number}", 0, b"v", LONG + number, [(1, PIECE)], caller="alice")
+        gc.collect()
+        assert store.has_been_full
+        assert not [each for each in gc.garbage if isinstance(each, Exception)]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 @every_store

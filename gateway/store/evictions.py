@@ -1,0 +1,36 @@
+"""The log of evictions. A full store evicts with almost every save, so repeats are only counted."""
+
+import asyncio
+import logging
+from collections import Counter
+
+from gateway.store.base import StoreFull
+
+log = logging.getLogger("eragate")
+
+SUMMARY_SECONDS = 60
+
+
+class EvictionLog:
+    """Logs the first eviction of each kind at once, and its repeats as one line at the end of the period."""
+
+    def __init__(self) -> None:
+        self._repeats = Counter[tuple[str, str]]()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, cause: StoreFull, kind: str, count: int) -> None:
+        if (key := (str(cause), kind)) in self._repeats:
+            self._repeats[key] += count
+        else:
+            self._repeats[key] = 0
+            log.warning("%s. Evicted %s: %d", *key, count)
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(SUMMARY_SECONDS, self.flush)
+
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        for key, repeats in self._repeats.items():
+            if repeats:
+                log.warning("%s. Evicted %s: %d more within %d s", *key, repeats, SUMMARY_SECONDS)
+        self._repeats, self._timer = Counter(), None
