@@ -10,7 +10,9 @@ import websockets
 
 from tests.faults.transports import everywhere, gateway_with, joined, on_sockets, over, session
 from tests.gateway.front.harness import ModernClient
+from tests.support import floods
 from tests.support.scripted import ScriptedServer, form, sampling, text
+from tests.support.waiting import eventually
 from tests.support.wire import connect
 
 FIVE_MB = 'Zoë says "[{\\}]"\n' * 280_000
@@ -107,9 +109,57 @@ async def test_a_websocket_frame_far_past_the_limit_is_not_read(server):
         gateway_with(server, message_bytes=1000) as gateway,
         websockets.connect(gateway.ws_url, proxy=None) as socket,
     ):
-        await socket.send(" " * (2 << 20))  # Compressed, it is only 2 kB.
+        socket.transport.write(floods.frame_head(2 << 20))
         with pytest.raises(websockets.ConnectionClosedError, match="1009"):
             await socket.recv()
+
+
+@pytest.mark.parametrize(
+    "unfinished",
+    [
+        floods.frame_head(900_000) + b" " * 800_000,
+        floods.frame_head(0, 0x01) + floods.frame_head(0, 0) * 4000,
+    ],
+    ids=["one frame", "empty fragments"],
+)
+async def test_unfinished_websocket_messages_count_in_the_budget_until_their_clients_leave(
+    unfinished, server
+):
+    ping = floods.request_with(b"{}", "ping").ljust(250_000).decode()
+    async with gateway_with(server, message_bytes=250_000, buffer_bytes=1_000_000) as gateway:
+        sockets = [await websockets.connect(gateway.ws_url, proxy=None) for _ in range(2)]
+        for socket in sockets:
+            socket.transport.write(unfinished)
+        refused, *_ = await eventually(lambda: [each for each in sockets if each.close_code], "a refusal")
+        assert (refused.close_code, "limits.buffer_bytes" in refused.close_reason) == (1013, True)
+        for socket in sockets:
+            socket.transport.abort()
+        async with websockets.connect(gateway.ws_url, proxy=None) as socket:
+            for _ in range(8):
+                await socket.send(ping)
+                assert '"result"' in await socket.recv()
+
+
+async def test_websockets_past_the_limit_on_connections_are_refused(server):
+    async with (
+        gateway_with(server, connections=1) as gateway,
+        websockets.connect(gateway.ws_url, proxy=None),
+    ):
+        with pytest.raises(websockets.InvalidStatus, match="503") as refusal:
+            await websockets.connect(gateway.ws_url, proxy=None)
+        assert b"limits.connections (1)" in refusal.value.response.body
+
+
+async def test_a_websocket_client_that_pings_and_reads_nothing_is_cut_off(server, caplog):
+    async with gateway_with(server) as gateway, websockets.connect(gateway.ws_url, proxy=None) as socket:
+        socket.transport.pause_reading()
+
+        def is_cut_off():
+            socket.transport.write((floods.frame_head(125, 0x89) + b" " * 125) * 2000)
+            return "sends pings and reads nothing" in caplog.text
+
+        await eventually(is_cut_off, "the client to be cut off")
+        socket.transport.abort()
 
 
 @everywhere

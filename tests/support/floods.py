@@ -77,6 +77,12 @@ def broken_lines(count=100_000):
     return b'{"jsonrpc":"2.0","result":{\n' * count
 
 
+def frame_head(size, first_byte=0x81):
+    """Of a client's WebSocket frame, by default a whole text. Its mask of zeros changes nothing."""
+    length = bytes([0x80 | size]) if size < 126 else b"\xff" + size.to_bytes(8)
+    return bytes([first_byte]) + length + bytes(4)
+
+
 def long_uri(segments=100_000):
     return "file:///" + "a/" * segments
 

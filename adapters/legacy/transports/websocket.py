@@ -4,7 +4,9 @@ import asyncio
 import logging
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from http import HTTPStatus
+from typing import cast
 from weakref import WeakKeyDictionary
 
 from multidict import CIMultiDict
@@ -19,9 +21,11 @@ from yarl import URL
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.transports import dispatch
 from adapters.legacy.transports.connection import ClientConnection
+from adapters.legacy.transports.websocket_limits import CLOSE_SECONDS, LimitedConnection
 from gateway.front.auth.sites import MCP_PATH, mount_path, public_base
+from gateway.front.connections import OpenConnections
 from gateway.front.http import Refusal, challenge_response, cut_off
-from gateway.front.listener import HEADER_BYTES
+from gateway.front.listener import DESCRIPTORS, HEADER_BYTES
 from gateway.front.server import Front, warn_if_exposed
 from gateway.front.tls import renewing
 from gateway.protocol.jsonrpc import too_large
@@ -32,7 +36,6 @@ from gateway.upstream.seam import Caller, Challenge
 TRANSPORT = "websocket"
 
 _NO_LONGER_VALID = "The credentials are no longer valid"
-_CLOSE_SECONDS = 1
 _SLACK_BYTES = 1 << 20
 """A frame of twice the limit and this much is still read, so that the refusal can name the setting."""
 
@@ -54,6 +57,7 @@ class WebSockets:
         self._admissions = front.admissions
         self._accounts = front.accounts
         self._callers: WeakKeyDictionary[ServerConnection, Caller] = WeakKeyDictionary()
+        self._peers = OpenConnections(lambda: self._entrance().settings.limits, DESCRIPTORS)
         self._server: Server | None = None
 
     async def start(self, address: Address) -> str:
@@ -67,7 +71,9 @@ class WebSockets:
                 select_subprotocol=_select_mcp,
                 process_request=self._admit,
                 max_queue=4,
-                close_timeout=_CLOSE_SECONDS,
+                compression=None,  # The library inflates all that one read brings, before it can be counted.
+                create_connection=cast(type[ServerConnection], partial(LimitedConnection, self._peers)),
+                close_timeout=CLOSE_SECONDS,
                 server_header=None,
                 logger=_log,
                 ssl=tls,
@@ -85,6 +91,7 @@ class WebSockets:
             await self._server.wait_closed()
 
     async def _admit(self, connection: ServerConnection, request: Request) -> Response | None:
+        assert isinstance(connection, LimitedConnection)
         resources = self._entrance().resources
         headers, peer = CIMultiDict(request.headers.raw_items()), connection.remote_address[0]
 
@@ -100,6 +107,10 @@ class WebSockets:
         try:
             caller = await resource.gate.admit(headers, peer)
             await dispatch.challenge_early(self._sessions, caller, TRANSPORT)
+            caller = self._accounts.attach(caller, peer)
+            if not connection.claim(caller.account, partial(note, 503)):
+                reason = f"Too many connections: limits.connections ({self._peers.limit})"
+                raise Refusal(503, reason, {"Retry-After": "1"})
         except (Refusal, Challenge) as problem:
             refused = problem.response() if isinstance(problem, Refusal) else challenge_response(problem)
             note(refused.status, refused.cause)
@@ -111,7 +122,7 @@ class WebSockets:
                 path = mount_path(mount) + MCP_PATH
                 response.headers["WWW-Authenticate"] = resource.challenge(challenge, base_url, path)
             return response
-        self._callers[connection] = self._accounts.attach(caller, connection.remote_address[0])
+        self._callers[connection] = caller
         # These are set for each connection, not for the listener, so that they follow a reload.
         settings = self._entrance().settings
         connection.protocol.max_message_size = 2 * settings.limits.message_bytes + _SLACK_BYTES
@@ -126,6 +137,7 @@ class WebSockets:
         return str(URL(own_base_url).with_port(URL(self._front.url).port))
 
     async def _serve(self, connection: ServerConnection) -> None:
+        assert isinstance(connection, LimitedConnection)
         runtime, caller = self._sessions.runtime, self._callers.pop(connection)
 
         async def write(message: bytes) -> None:
@@ -150,10 +162,15 @@ class WebSockets:
             self._sessions, TRANSPORT, caller, write, hang_up, ends_if_refused=True
         )
         try:
-            with suppress(ConnectionClosed), self._admissions.watching(lambda: caller, end_with_token):
+            with (
+                suppress(ConnectionClosed),
+                connection.hold,
+                self._admissions.watching(lambda: caller, end_with_token),
+            ):
                 while True:
                     await client.until_read()
                     await self._take(client, await connection.recv(decode=False))
+                    connection.taken()
         except Refusal as refusal:
             if refusal.status == 503:
                 await connection.close(CloseCode.TRY_AGAIN_LATER, "The credentials cannot be verified now")
