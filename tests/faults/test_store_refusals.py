@@ -1,28 +1,41 @@
 """A store that answers, but takes no writes."""
 
-import resource
-import sqlite3
-from contextlib import closing
+import asyncio
+from contextlib import asynccontextmanager, closing, suppress
 
+import pytest
+
+from tests.faults import store_faults
 from tests.faults.deployment import Server, ask, replicas, settings_file, until_readiness
+from tests.faults.store_faults import assert_unready_during, is_refused
 from tests.support.redis import redis_server
 from tests.support.scripted import text
 from tests.support.waiting import eventually
-from tests.support.wire import Client, connect
+from tests.support.wire import connect
 
 
-async def is_refused(url):
-    async with Client(url) as client:
-        params = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "n"}}
-        return "error" in await client.request("initialize", params).next()
-
-
-async def assert_recovers(url):
-    await until_readiness(url, 200)
+async def assert_serves(url):
     async with connect(url) as client:
         call, prompt = await ask(client)
         await client.accept(prompt, name="Ada")
         assert await call.result() == text("once")
+
+
+@asynccontextmanager
+async def forwarder(port):
+    """A Redis URL whose new connections go to `port()`, as with a host name that follows the primary."""
+
+    async def copy(reader, writer):
+        with suppress(ConnectionError), closing(writer):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+
+    async def serve(reader, writer):
+        replies, commands = await asyncio.open_connection("127.0.0.1", port())
+        await asyncio.gather(copy(reader, commands), copy(replies, writer))
+
+    with closing(await asyncio.start_server(serve, "127.0.0.1", 0)) as server:
+        yield f"redis://127.0.0.1:{server.sockets[0].getsockname()[1]}"
 
 
 def serving(folder, server, store):
@@ -31,45 +44,51 @@ def serving(folder, server, store):
 
 async def test_a_full_disk_fails_readiness_until_there_is_room(tmp_path):
     async with Server() as server, serving(tmp_path, server, tmp_path / "store.db") as [gateway]:
-        # Python ignores SIGXFSZ, so a write past this size fails as it would on a full disk.
-        before = resource.prlimit(gateway.process.pid, resource.RLIMIT_FSIZE)
-        resource.prlimit(gateway.process.pid, resource.RLIMIT_FSIZE, (1, before[1]))
-        assert await is_refused(gateway.url)
-        assert "disk" in await until_readiness(gateway.url, 503)
-        resource.prlimit(gateway.process.pid, resource.RLIMIT_FSIZE, before)
-        await assert_recovers(gateway.url)
+        await assert_unready_during(store_faults.full_disk(gateway.process.pid), gateway.url)
+        await assert_serves(gateway.url)
 
 
 async def test_a_damaged_page_fails_readiness_until_it_is_mended(tmp_path):
     path = tmp_path / "store.db"
     async with Server() as server, serving(tmp_path, server, path) as [gateway]:
-        with closing(sqlite3.connect(path, timeout=30)) as db, path.open("r+b", buffering=0) as file:
-            [page] = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'holdings'").fetchone()
-            await eventually(
-                lambda: not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0], "a pause"
-            )
-            file.seek(place := (page - 1) * 4096)
-            sound = file.read(4096)
-            file.seek(place)
-            file.write(b"\xff" * 4096)
-            assert await is_refused(gateway.url)
-            assert "The store failed" in await until_readiness(gateway.url, 503)
-            file.seek(place)
-            file.write(sound)
-            await assert_recovers(gateway.url)
+        await assert_unready_during(store_faults.damaged_page(path), gateway.url)
+        await assert_serves(gateway.url)
 
 
-async def test_a_redis_that_refuses_writes_while_it_serves_reads_fails_readiness_until_it_stops(tmp_path):
+@pytest.mark.parametrize("fault", [store_faults.too_few_replicas, store_faults.demotion])
+async def test_a_redis_that_serves_only_reads_fails_readiness_until_it_takes_writes(fault, tmp_path):
     async with (
         redis_server(persistent=False) as redis,
         Server() as server,
         serving(tmp_path, server, redis.url) as [gateway],
     ):
-        await redis.command("CONFIG SET", "min-replicas-to-write", 1)
-        assert await is_refused(gateway.url)
-        assert "replicas" in await until_readiness(gateway.url, 503)
-        await redis.command("CONFIG SET", "min-replicas-to-write", 0)
-        await assert_recovers(gateway.url)
+        await assert_unready_during(fault(redis), gateway.url)
+        await assert_serves(gateway.url)
+
+
+async def test_after_a_failover_the_gateway_leaves_the_old_primary_and_a_prompt_is_answered(tmp_path):
+    async with (
+        redis_server("--repl-diskless-sync-delay", "0", persistent=False) as old,
+        redis_server("--replicaof", "127.0.0.1", str(old.port), persistent=False) as new,
+        forwarder(lambda: primary.port) as url,
+        Server() as server,
+    ):
+        primary = old
+        async with serving(tmp_path, server, url) as [gateway], connect(gateway.url) as client:
+            call, prompt = await ask(client)
+
+            async def is_copied():
+                return await new.command("DBSIZE") == await old.command("DBSIZE")
+
+            await eventually(is_copied, "the replica to catch up")
+            await new.command("REPLICAOF", "NO", "ONE")
+            async with store_faults.demotion(old):
+                assert await is_refused(gateway.url)
+                await until_readiness(gateway.url, 503)
+                primary = new
+                await until_readiness(gateway.url, 200)
+                await client.accept(prompt, name="Ada")
+                assert await call.result() == text("once")
 
 
 async def test_an_answer_that_a_full_redis_cannot_take_leaves_its_call_not_run(tmp_path):
