@@ -75,8 +75,11 @@ class ClientConnection:
         self._opening = asyncio.Lock()
         self._own_stream: asyncio.Task[None] | None = None
 
-    async def receive(self, data: bytes) -> None:
-        """Returns before a request is answered, so that the answer to its question can be read."""
+    async def receive(self, data: bytes, message: Message | None = None) -> None:
+        """Returns before a request is answered, so that the answer to its question can be read.
+
+        `message` is the data, if the transport has already checked and decoded it.
+        """
         id = None
         try:
             if is_batch(data):
@@ -84,8 +87,9 @@ class ClientConnection:
                     raise Malformed(INVALID_REQUEST, "Send initialize first, and not in a batch")
                 await dispatch.batch(self.session, data, self.caller, self)
                 return
-            await check_nesting_in_turns(data, self._sessions.runtime.settings().limits.nesting)
-            message = decode(data)
+            if message is None:
+                await check_nesting_in_turns(data, self._sessions.runtime.settings().limits.nesting)
+                message = decode(data)
             id = dispatch.request_id(message)
             if self._own_stream is None and id is not None:
                 async with self._opening:

@@ -20,7 +20,7 @@ from gateway.front.http import EventStream, Refusal
 from gateway.front.nesting import check_nesting_in_turns
 from gateway.front.server import Front
 from gateway.protocol import sse
-from gateway.protocol.jsonrpc import Malformed, decode, encode, load, split_batch
+from gateway.protocol.jsonrpc import Malformed, Message, decode, encode, load, split_batch
 from gateway.shares.ledger import Ledger
 from gateway.store.base import StoreError
 from gateway.upstream.seam import Caller
@@ -83,31 +83,35 @@ class HttpSse:
             raise Refusal(400, "sessionId is missing: post to the URL of the endpoint event")
         id = scoped_id(caller.mount, id)
         body: bytes | Malformed
+        message = None
         try:
             body = await read_body(request, limits, skim=True)
             if id in self._clients or self._sessions.store.shared:
                 await check_nesting_in_turns(body, limits.nesting)
                 if split_batch(body, limits.session_calls, "limits.session_calls") is None:
-                    decode(body)
+                    message = decode(body)
         except Malformed as problem:
             if problem.id is None and problem.answers is None:
                 raise
             body = problem
         try:
-            is_taken = await (self._take if id in self._clients else self._forward)(id, body, caller)
+            if id in self._clients:
+                is_taken = await self._take(id, body, message, caller)
+            else:
+                is_taken = await self._forward(id, body, caller)
         except EXPECTED_FAILURES as problem:
             raise as_status(problem) from None
         if not is_taken:
             raise Refusal(404, f"That stream is unknown or has closed: GET {STREAM_PATH} again")
         return web.Response(status=202)
 
-    async def _take(self, id: str, body: bytes | Malformed, caller: Caller) -> bool:
+    async def _take(self, id: str, body: bytes | Malformed, message: Message | None, caller: Caller) -> bool:
         client = self._clients[id]
         if not await self._may_post(client.caller.owner, caller, client.session):
             return False
         client.caller = caller
         await client.until_read()
-        await asyncio.shield(self._runtime.spawn(_deliver(client, body)))
+        await asyncio.shield(self._runtime.spawn(_deliver(client, body, message)))
         return True
 
     async def _forward(self, id: str, body: bytes | Malformed, caller: Caller) -> bool:
@@ -145,8 +149,8 @@ class HttpSse:
         return url if self._runtime.settings().legacy.absolute_endpoint else URL(url).raw_path_qs
 
 
-async def _deliver(client: ClientConnection, body: bytes | Malformed) -> None:
-    await (client.refuse(body) if isinstance(body, Malformed) else client.receive(body))
+async def _deliver(client: ClientConnection, body: bytes | Malformed, message: Message | None = None) -> None:
+    await (client.refuse(body) if isinstance(body, Malformed) else client.receive(body, message))
 
 
 def _pack(body: bytes | Malformed) -> bytes:
