@@ -124,7 +124,7 @@ class Gateway:
                 not runtime.calls
                 and self.front.posts_begun == seen
                 and runtime.loop.time() >= quiet_since + lull
-                and not self.front.is_sending
+                and not self.front.connections.is_sending
             )
 
         await until(is_idle, deadline)
@@ -147,7 +147,7 @@ class Gateway:
             or len(core.sessions) > limits.sessions * _BUSY
             or len(core.runtime.calls) + self._modern.in_flight > limits.calls * _BUSY
             or budget.ledger.total > limits.buffer_bytes * _BUSY
-            or self.front.connections_used > _BUSY
+            or self.front.connections.used > _BUSY
         )
 
     def _choose_modern(self, client: Client, caller: Caller, method: str) -> Choice | None:

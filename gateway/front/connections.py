@@ -5,7 +5,7 @@ import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from aiohttp import web
 
@@ -23,15 +23,27 @@ NEXT_PIECE_SECONDS = 1
 log = logging.getLogger("eragate")
 
 
+class CountedConnection(Protocol):
+    """A connection on HTTP or WebSocket, as `OpenConnections` sees it."""
+
+    account: Account
+
+    @property
+    def is_sending(self) -> bool:
+        """Whether the client could lose a part of a message if the process ended now."""
+
+    def abort(self) -> None: ...
+
+
 class OpenConnections:
-    """The connections of one listener. Each belongs to the caller of its latest request, if it had one."""
+    """Clients' connections. Each belongs to the caller of its latest request, if it had one."""
 
     def __init__(self, limits: Callable[[], Limits], descriptors: int) -> None:
         self.limits = limits
         self._descriptors = descriptors
         self._ledger = Ledger()
-        self._claimed: dict[HttpConnection, str] = {}
-        self._unclaimed: OrderedDict[HttpConnection, None] = OrderedDict()
+        self._claimed: dict[CountedConnection, str] = {}
+        self._unclaimed: OrderedDict[CountedConnection, None] = OrderedDict()
         self._warned_at: dict[str, float] = {}
 
     @property
@@ -41,14 +53,17 @@ class OpenConnections:
 
     @property
     def used(self) -> float:
+        """The part of the limit that callers hold."""
         return self._ledger.total / self.limit
 
     @property
     def is_sending(self) -> bool:
+        """A call ends before a slow client has taken its answer, so a shutdown waits for this too."""
         return any(connection.is_sending for connection in self._claimed)
 
-    def add(self, connection: "HttpConnection", descriptor: int) -> None:
+    def add(self, connection: CountedConnection, transport: asyncio.BaseTransport) -> None:
         """Count a new connection. Past the limit, the oldest that is not yet any caller's is closed."""
+        descriptor = socket.fileno() if (socket := transport.get_extra_info("socket")) else 0
         # The system gives out the lowest free descriptor. Once none is left, the loop drops clients unseen.
         if self._descriptors * 0.9 <= descriptor < self._descriptors:
             self._warn(
@@ -59,7 +74,7 @@ class OpenConnections:
             self._warn_of_limit()
             self._unclaimed.popitem(last=False)[0].abort()
 
-    def claim(self, connection: "HttpConnection", account: Account) -> bool:
+    def claim(self, connection: CountedConnection, account: Account) -> bool:
         self.remove(connection)
         if not self._ledger.admits(account.name, 1, self.limit):
             self._unclaimed[connection], connection.account = None, UNCOUNTED
@@ -69,7 +84,7 @@ class OpenConnections:
         self._claimed[connection], connection.account = account.name, account
         return True
 
-    def remove(self, connection: "HttpConnection") -> None:
+    def remove(self, connection: CountedConnection) -> None:
         self._unclaimed.pop(connection, None)
         if (caller := self._claimed.pop(connection, None)) is not None:
             self._ledger.add(caller, -1)
@@ -100,7 +115,6 @@ class HttpConnection(HeadWatcher):
 
     @property
     def is_sending(self) -> bool:
-        """Whether the client could lose a part of a message if the process ended now."""
         return self.transport is not None and (
             self.transport.get_write_buffer_size() > 0
             or asyncio.get_running_loop().time() < self._resumed_at + NEXT_PIECE_SECONDS
@@ -109,8 +123,7 @@ class HttpConnection(HeadWatcher):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._expect_head()
-        socket = transport.get_extra_info("socket")
-        self.all_open.add(self, socket.fileno() if socket else 0)
+        self.all_open.add(self, transport)
 
     def connection_lost(self, exc: BaseException | None) -> None:
         super().connection_lost(exc)

@@ -7,7 +7,6 @@ import logging
 import selectors
 import ssl
 import sys
-from collections.abc import Callable
 from functools import partial
 
 from aiohttp import web
@@ -45,15 +44,7 @@ _server_log.addFilter(_redact)
 class HttpListener:
     """A running aiohttp server, and the address that it is bound to."""
 
-    def __init__(
-        self,
-        runner: web.AppRunner,
-        server: asyncio.Server,
-        address: Address,
-        secure: bool,
-        connections: OpenConnections,
-    ) -> None:
-        self.connections = connections
+    def __init__(self, runner: web.AppRunner, server: asyncio.Server, address: Address, secure: bool) -> None:
         self._runner = runner
         self._server = server
         self.address = address
@@ -85,10 +76,10 @@ async def listen(
     tls: ssl.SSLContext | None,
     reuse_port: bool = False,
     shortcut: Shortcut | None = None,
-    limits: Callable[[], Limits] = Limits,
+    connections: OpenConnections | None = None,
 ) -> HttpListener:
     """Serve `app`. `setting` names the flag that chose `address`, for the error if it cannot be bound."""
-    connections = OpenConnections(limits, _raise_descriptor_limit())
+    connections = connections or OpenConnections(Limits, raise_descriptor_limit())
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=CLOSE_SECONDS)
     await runner.setup()
     assert runner.server
@@ -112,7 +103,7 @@ async def listen(
             connect,
             *address,
             ssl=tls,
-            ssl_handshake_timeout=limits().client_seconds if tls else None,
+            ssl_handshake_timeout=connections.limits().client_seconds if tls else None,
             backlog=BACKLOG,
             reuse_port=reuse_port,
         )
@@ -121,10 +112,10 @@ async def listen(
         reason = "the port is already in use" if problem.errno == errno.EADDRINUSE else problem.strerror
         raise CannotRun(f"Cannot listen on {address}: {reason}. Choose another with --{setting}.") from None
     port = server.sockets[0].getsockname()[1]
-    return HttpListener(runner, server, Address(address.host, port), tls is not None, connections)
+    return HttpListener(runner, server, Address(address.host, port), tls is not None)
 
 
-def _raise_descriptor_limit() -> int:
+def raise_descriptor_limit() -> int:
     """Each stream takes a descriptor, and the usual soft limit is 1,024. Gives the limit now in force."""
     if sys.platform == "win32":
         return DESCRIPTORS

@@ -13,12 +13,12 @@ from gateway.front.admissions import Admissions
 from gateway.front.auth.discovery import Discovery
 from gateway.front.auth.documents import RESOURCE_METADATA, SERVER_METADATA, Unavailable
 from gateway.front.auth.sites import MCP_PATH, SSE_PATH, is_loopback, public_base
-from gateway.front.connections import HttpConnection
+from gateway.front.connections import HttpConnection, OpenConnections
 from gateway.front.entrance import CurrentEntrance, ProtectedResource
 from gateway.front.failures import response_for
 from gateway.front.host_check import host_checked
 from gateway.front.http import Endpoint, Refusal, RefusalResponse, challenge_response
-from gateway.front.listener import HttpListener, listen
+from gateway.front.listener import HttpListener, listen, raise_descriptor_limit
 from gateway.front.tls import renewing
 from gateway.protocol.jsonrpc import Malformed
 from gateway.settings.models import Address, Settings
@@ -42,6 +42,7 @@ class Front:
         self.entrance = entrance
         self.accounts = Accounts(entrance, is_proved)
         self.admissions = Admissions(entrance)
+        self.connections = OpenConnections(lambda: entrance().settings.limits, raise_descriptor_limit())
         self.readiness_checks: list[Callable[[], str | None]] = []
         """Each gives a reason why `/readyz` should fail, or None."""
         self.refused: RefusalObserver = lambda _: None
@@ -59,16 +60,6 @@ class Front:
     def base_url(self) -> str:
         """The root URL as people reach it: `http.public_url`, or else `url`."""
         return public_base(self.entrance().settings) or self.url
-
-    @property
-    def connections_used(self) -> float:
-        """The part of `limits.connections` that callers hold."""
-        return self._listener.connections.used if self._listener else 0
-
-    @property
-    def is_sending(self) -> bool:
-        """A call ends before a slow client has taken its answer."""
-        return self._listener is not None and self._listener.connections.is_sending
 
     def route(self, method: str, path: str, endpoint: Endpoint) -> None:
         """Serve the path on every mount."""
@@ -88,13 +79,7 @@ class Front:
         app.router.add_route("*", "/{path:.*}", self._route)
         settings, tls = self.entrance().settings, renewing(lambda: self.entrance().tls)
         self._listener = await listen(
-            app,
-            settings.listen,
-            "listen",
-            tls,
-            settings.workers > 1,
-            self._enter,
-            lambda: self.entrance().settings.limits,
+            app, settings.listen, "listen", tls, settings.workers > 1, self._enter, self.connections
         )
         self.url = self._listener.url
         warn_if_exposed(self._listener.address, settings)

@@ -5,6 +5,7 @@ The limits on rounds, a person's time, tasks and subscriptions are tested with t
 
 import sys
 
+import aiohttp
 import pytest
 import websockets
 
@@ -140,7 +141,7 @@ async def test_unfinished_websocket_messages_count_in_the_budget_until_their_cli
                 assert '"result"' in await socket.recv()
 
 
-async def test_websockets_past_the_limit_on_connections_are_refused(server):
+async def test_websockets_and_http_share_the_limit_on_connections(server):
     async with (
         gateway_with(server, connections=1) as gateway,
         websockets.connect(gateway.ws_url, proxy=None),
@@ -148,6 +149,8 @@ async def test_websockets_past_the_limit_on_connections_are_refused(server):
         with pytest.raises(websockets.InvalidStatus, match="503") as refusal:
             await websockets.connect(gateway.ws_url, proxy=None)
         assert b"limits.connections (1)" in refusal.value.response.body
+        async with aiohttp.ClientSession() as http, http.post(gateway.url, json={}) as refused:
+            assert refused.status == 503 and "limits.connections (1)" in await refused.text()
 
 
 async def test_a_websocket_client_that_pings_and_reads_nothing_is_cut_off(server, caplog):

@@ -23,9 +23,8 @@ from adapters.legacy.transports import dispatch
 from adapters.legacy.transports.connection import ClientConnection
 from adapters.legacy.transports.websocket_limits import CLOSE_SECONDS, LimitedConnection
 from gateway.front.auth.sites import MCP_PATH, mount_path, public_base
-from gateway.front.connections import OpenConnections
 from gateway.front.http import Refusal, challenge_response, cut_off
-from gateway.front.listener import DESCRIPTORS, HEADER_BYTES
+from gateway.front.listener import HEADER_BYTES
 from gateway.front.server import Front, warn_if_exposed
 from gateway.front.tls import renewing
 from gateway.protocol.jsonrpc import too_large
@@ -57,7 +56,7 @@ class WebSockets:
         self._admissions = front.admissions
         self._accounts = front.accounts
         self._callers: WeakKeyDictionary[ServerConnection, Caller] = WeakKeyDictionary()
-        self._peers = OpenConnections(lambda: self._entrance().settings.limits, DESCRIPTORS)
+        self._all_open = front.connections
         self._server: Server | None = None
 
     async def start(self, address: Address) -> str:
@@ -72,7 +71,7 @@ class WebSockets:
                 process_request=self._admit,
                 max_queue=4,
                 compression=None,  # The library inflates all that one read brings, before it can be counted.
-                create_connection=cast(type[ServerConnection], partial(LimitedConnection, self._peers)),
+                create_connection=cast(type[ServerConnection], partial(LimitedConnection, self._all_open)),
                 close_timeout=CLOSE_SECONDS,
                 server_header=None,
                 logger=_log,
@@ -109,7 +108,7 @@ class WebSockets:
             await dispatch.challenge_early(self._sessions, caller, TRANSPORT)
             caller = self._accounts.attach(caller, peer)
             if not connection.claim(caller.account, partial(note, 503)):
-                reason = f"Too many connections: limits.connections ({self._peers.limit})"
+                reason = f"Too many connections: limits.connections ({self._all_open.limit})"
                 raise Refusal(503, reason, {"Retry-After": "1"})
         except (Refusal, Challenge) as problem:
             refused = problem.response() if isinstance(problem, Refusal) else challenge_response(problem)

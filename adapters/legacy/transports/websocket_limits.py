@@ -22,11 +22,11 @@ UNREAD_PONGS = 100
 class LimitedConnection(ServerConnection):
     """Counts each message from its first byte until it is `taken`. With no room, it closes with 1013."""
 
-    def __init__(self, peers: OpenConnections, *arguments: Any, **options: Any) -> None:
+    def __init__(self, all_open: OpenConnections, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.account = UNCOUNTED
         self.hold = Hold(UNCOUNTED)
-        self._peers: Any = peers  # Its annotations name the HTTP connection, whose methods these mirror.
+        self._all_open = all_open
         self._head_bytes = 0
         self._messages = deque([0])
         """The size of each message that is not yet taken. The last is still arriving."""
@@ -35,10 +35,14 @@ class LimitedConnection(ServerConnection):
         self._is_refused = False
         self._note_refusal: Callable[[str], None] | None = None
 
+    @property
+    def is_sending(self) -> bool:
+        return False  # Closing a WebSocket waits for its messages.
+
     def claim(self, account: Account, note_refusal: Callable[[str], None]) -> bool:
         """False if that caller may have no more connections."""
         self.hold, self._note_refusal = Hold(account), note_refusal
-        return self.transport.is_closing() or bool(self._peers.claim(self, account))
+        return self.transport.is_closing() or self._all_open.claim(self, account)
 
     def taken(self) -> None:
         """The oldest message has been dealt with."""
@@ -50,11 +54,11 @@ class LimitedConnection(ServerConnection):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
-        self._peers.add(self, 0)
+        self._all_open.add(self, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._peers.remove(self)
+        self._all_open.remove(self)
         self.hold.release()
 
     def data_received(self, data: bytes) -> None:
