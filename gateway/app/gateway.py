@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from adapters.legacy.sessions import drain
 from adapters.legacy.settings import LegacySettings
-from adapters.legacy.transports.http_sse import MESSAGE_PATH, STREAM_PATH, HttpSse
+from adapters.legacy.transports.http_sse import MESSAGE_PATH, HttpSse
 from adapters.legacy.transports.streamable_http import StreamableHttp
 from gateway.app.core import Core, keep_fixed
 from gateway.app.generation import Generation
@@ -14,7 +14,7 @@ from gateway.app.mounts.asking import warn_of_unreachable_links
 from gateway.app.several_processes import check_sharing
 from gateway.background import until
 from gateway.front.admin import serve_admin
-from gateway.front.auth.sites import MCP_PATH
+from gateway.front.auth.sites import MCP_PATH, SSE_PATH
 from gateway.front.modern import Choice, ModernEndpoint
 from gateway.front.server import Front
 from gateway.front.tapped import TappedClient
@@ -48,7 +48,7 @@ class Gateway:
         self.front.route("POST", MCP_PATH, streamable.post)
         self.front.route("GET", MCP_PATH, streamable.get)
         self.front.route("DELETE", MCP_PATH, streamable.delete)
-        self.front.route("GET", STREAM_PATH, http_sse.get)
+        self.front.route("GET", SSE_PATH, http_sse.get)
         self.front.route("POST", MESSAGE_PATH, http_sse.post)
         self.front.readiness_checks += [
             lambda: "draining" if core.runtime.is_draining else None,

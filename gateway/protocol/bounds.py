@@ -1,4 +1,4 @@
-"""The fixed limits on what is opened, each far above real use. What is only passed on has none but size."""
+"""Fixed limits on payloads that the gateway opens, far above real use. Others are limited only in size."""
 
 from collections.abc import Sized
 
@@ -9,9 +9,9 @@ KIB = 1024
 OPENED_VALUES = 100_000
 """The members or items that opening one payload may yield."""
 LIST_VALUES = 1_000_000
-"""At all levels of a list whose items are opened one by one, such as a page of tools."""
+"""The values, at all levels, in a list whose items are opened one by one, such as a page of tools."""
 DESCRIPTION_BYTES = 256 * KIB
-"""Of `clientInfo`, and of a client's capabilities. A session keeps both, and sends them with each request."""
+"""The size of `clientInfo`, and of a client's capabilities. A session sends both with each request."""
 HEADER_VALUE_BYTES = 1024 * KIB
 URI_BYTES = 64 * KIB
 ROOTS = 1000

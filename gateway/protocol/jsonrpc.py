@@ -64,7 +64,7 @@ class Malformed(RpcError):
 
     @classmethod
     def of(cls, data: bytes, code: int, message: str) -> "Malformed":
-        """`data` may be only the `ends` of a message."""
+        """The error for `data`, with its id if that can be found. `data` may be only a message's `ends`."""
         for candidate in (data, _outline(data)):
             with suppress(msgspec.ValidationError, Malformed):
                 found: _Addressed = _parse(candidate, _decoder(_Addressed))
@@ -221,7 +221,7 @@ def too_deep(data: bytes, limit: int) -> Malformed:
 
 
 def ends(data: bytes) -> bytes:
-    """What is worth keeping of a message that is too large to hold."""
+    """The first and last bytes of a message that is too large to hold, which is where its id is."""
     return data if len(data) <= 2 * END_BYTES else data[:END_BYTES] + data[-END_BYTES:]
 
 
@@ -239,7 +239,7 @@ def encode_notification(method: str, params: Fields | None = None) -> bytes:
 
 
 def encode_response(id: Id | None, response: Response) -> bytes:
-    """An unknown id is left out: the official clients cannot parse `"id": null`."""
+    """A response as bytes. An unknown id is left out: the official clients cannot parse `"id": null`."""
     return encode(Message("2.0", UNSET if id is None else id, None, None, response.result, response.error))
 
 

@@ -21,7 +21,7 @@ _KEY_IN_PATH = re.compile(r"[\w%-]{24,}")
 def http_refusal(
     cause: str, status: int, method: str, path: str, headers: Mapping[str, str], peer: str | None
 ) -> RefusalReport:
-    """A mistyped URL may be another's, with a key in it, so its query and its long words are left out."""
+    """The report on a refused HTTP request. Its URL may hold a key, so queries and long words are cut."""
     path = path.partition("?")[0]
     mount = path.removesuffix("/").rpartition("/")[0][1:]
     request = f"{method} {_KEY_IN_PATH.sub('...', path)}"[:NAME_CHARACTERS]

@@ -13,7 +13,7 @@ from adapters.legacy.transports import dispatch
 from adapters.legacy.transports.connection import ClientConnection
 from adapters.legacy.transports.reply import as_status, keep_alive
 from gateway.background import is_set_within
-from gateway.front.auth.sites import mount_path
+from gateway.front.auth.sites import SSE_PATH, mount_path
 from gateway.front.body import read_body
 from gateway.front.failures import EXPECTED_FAILURES
 from gateway.front.http import EventStream, Refusal
@@ -26,7 +26,7 @@ from gateway.store.base import StoreError
 from gateway.upstream.seam import Caller
 
 TRANSPORT = "http+sse"
-STREAM_PATH, MESSAGE_PATH = "/sse", "/messages"
+MESSAGE_PATH = "/messages"
 
 _ADDRESS = "address"
 """The record that tells other processes whose connection an id names, while it is open."""
@@ -102,7 +102,7 @@ class HttpSse:
         except EXPECTED_FAILURES as problem:
             raise as_status(problem) from None
         if not is_taken:
-            raise Refusal(404, f"That stream is unknown or has closed: GET {STREAM_PATH} again")
+            raise Refusal(404, f"That stream is unknown or has closed: GET {SSE_PATH} again")
         return web.Response(status=202)
 
     async def _take(self, id: str, body: bytes | Malformed, message: Message | None, caller: Caller) -> bool:
@@ -115,7 +115,7 @@ class HttpSse:
         return True
 
     async def _forward(self, id: str, body: bytes | Malformed, caller: Caller) -> bool:
-        """No token is stored, so the process that holds the stream uses the credentials that it has."""
+        """Pass a message to the process with the stream. No token is stored, so that uses the one it has."""
         store = self._sessions.store
         address = await store.load(id, _ADDRESS) if store.shared and is_id(public_id(id)) else None
         if address is None or not await self._may_post(address.value.decode(), caller):
@@ -133,6 +133,7 @@ class HttpSse:
         return await may_take_over(owner, caller, mount, session.backend if session else None)
 
     async def _publish(self, id: str, client: ClientConnection, revision: int) -> int:
+        """Renew the record by which other processes find this connection. Gives its new revision."""
         store = self._sessions.store
         if not store.shared:
             return 0

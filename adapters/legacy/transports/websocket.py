@@ -60,7 +60,7 @@ class WebSockets:
         self._server: Server | None = None
 
     async def start(self, address: Address) -> str:
-        """Gives the URL."""
+        """Listen on `address`, and give the URL that clients connect to."""
         settings = self._sessions.runtime.settings()
         tls = renewing(lambda: self._entrance().tls)
         try:
