@@ -56,6 +56,10 @@ class ModelAnswer(Struct):
     def call_id(self) -> str:
         return self.id.strip().partition("-")[0]
 
+    def names_a_question_of(self, parked: ParkedCall) -> bool:
+        """Whether the id is that of the call's present question, or of an earlier one."""
+        return any(self.id.strip() == f"{parked.id}-{number + 1}" for number in range(parked.number))
+
     def fits(self, parked: ParkedCall) -> bool:
         return parked.stage == "person" and self.id.strip() == _question_id(parked)
 

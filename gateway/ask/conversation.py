@@ -59,10 +59,18 @@ class Conversation:
             return self._stopped(f"Invalid arguments: {problem}")
         parked = await self._parking.get(answer.call_id)
         if not parked or parked.mode != "chat" or parked.scope != record.scope_of(self._request.caller):
-            return self._stopped("No question has that id. It may have expired: make the first call again.")
+            return self._stopped(
+                "No question has that id. It may have expired, or ended with the session of a client that "
+                "sends no token: make the first call again."
+            )
         self._request = replace(self._request, param_headers=None)  # They mirror the answer tool's arguments.
         if ticket is not None:
             return await self.take_from_client(parked, ticket)
+        if not answer.names_a_question_of(parked):
+            return self._stopped(
+                "That id is wrong, so this answer was not used. Give the question's whole id, "
+                "with the number after its hyphen."
+            )
         answered = None
         if answer.fits(parked):
             try:

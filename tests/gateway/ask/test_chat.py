@@ -62,7 +62,7 @@ async def test_the_tool_joins_the_last_page_for_clients_that_need_it(replica, se
         ({"content": "[1]"}, "content must be an object"),
         ({"content": "{"}, "cannot be read"),
         ({"action": "yes"}, "$.action"),
-        ({"id": "0" * 32 + "-1"}, "No question has that id"),
+        ({"id": "0" * 32 + "-1"}, "No question has that id. It may have expired, or ended with the session"),
     ],
 )
 async def test_a_wrong_answer_is_explained_and_the_question_stays(replica, server, change, words):
@@ -74,6 +74,16 @@ async def test_a_wrong_answer_is_explained_and_the_question_stays(replica, serve
     )
     assert said(await answer(gateway, asked, content='{"age": 36}')) == "done"
     assert answers_at(server) == [{"it": {"action": "accept", "content": {"age": 36}}}]
+
+
+@pytest.mark.parametrize("ending", ["", "-", "-0", "-2"])
+async def test_an_id_with_a_wrong_ending_is_called_wrong_and_the_question_stays(replica, server, ending):
+    server.answers["tools/call"] = asks({"it": form()})
+    gateway = await replica(mode="chat")
+    asked = await gateway.call()
+    wrong = {"id": id_in(asked).removesuffix("-1") + ending, "action": "decline"}
+    assert "That id is wrong" in said(await gateway.call("eragate_answer", wrong))
+    assert said(await answer(gateway, asked, "cancel")) == "done"
 
 
 async def test_only_the_caller_can_answer_and_not_on_the_page(replica, server):
