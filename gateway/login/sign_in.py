@@ -40,6 +40,7 @@ class SignIn:
 
     def __init__(self, upstream: UpstreamSettings) -> None:
         self.authorization: str | None = None
+        self.needs_person = not upstream.oauth.client_credentials
         self._keeper = SignInKeeper(upstream)
         self._refreshing: asyncio.Task[str | None] | None = None
         self._outage = float("-inf"), ""

@@ -14,9 +14,11 @@ from mcp import Client
 from mcp.shared.auth import OAuthClientInformationFull
 from mcp.shared.exceptions import MCPError
 
+from gateway.app.mounts.signing_in import announce_shared
 from gateway.cli.main import eragate as commands
 from gateway.login.keeper import SignInKeeper
 from gateway.login.record import SignInFailed
+from gateway.login.sign_in import SignIn
 from gateway.settings.models import CannotRun, OAuthSettings, UpstreamSettings
 from tests.support.processes import ERAGATE, eragate, run
 from tests.support.waiting import expecting
@@ -131,6 +133,13 @@ async def test_a_machines_secret_goes_only_to_the_issuer_where_it_first_worked(
     with pytest.raises(SignInFailed, match="only at its own issuer"):
         await asyncio.to_thread(keeper.refresh, "Bearer token-1", None)
     assert len(machine_issuer.forms) == 1
+
+
+@pytest.mark.parametrize("is_machine", [False, True])
+def test_a_missing_sign_in_is_announced_only_if_it_takes_a_person(desktop, caplog, is_machine):
+    oauth = OAuthSettings(client_id="m", client_secret_env="SECRET", client_credentials=is_machine)
+    announce_shared("main", SignIn(UpstreamSettings(url="http://127.0.0.1:9/mcp", oauth=oauth)))
+    assert ("has no sign-in yet" in caplog.text) is not is_machine
 
 
 async def test_a_page_that_is_neither_https_nor_loopback_is_never_opened(desktop, machine_issuer, tmp_path):

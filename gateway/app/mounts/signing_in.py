@@ -17,5 +17,5 @@ def sign_in_of(upstream: UpstreamSettings) -> SignIn | None:
 def announce_shared(name: str, sign_in: SignIn) -> None:
     """Warn that all callers share one sign-in, and read it again, so that a reload takes up a new one."""
     log.warning("Upstream %s has login = true, so every caller acts as the account that signed in", name)
-    if sign_in.reread() is None:
+    if sign_in.reread() is None and sign_in.needs_person:
         log.warning("Upstream %s has no sign-in yet: see eragate login --help", name)
