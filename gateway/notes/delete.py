@@ -71,11 +71,11 @@ def _finish(call: NotesCall, arguments: DeleteArguments, signed: str) -> Result:
     if answer is None:
         return _ask(_matches(call, arguments, among=state.candidates), signed)
     if answer.action == "cancel":
-        return done("Nothing was deleted: the question was dismissed.", deleted=None)
+        return done("Nothing was deleted: the question was dismissed.", deleted=None, reason="dismissed")
     call.db.spend(state.nonce, state.expires)
     note_id = _confirmed_id(answer, state.candidates)
     if note_id is None:
-        return done("Nothing was deleted: the person declined.", deleted=None)
+        return done("Nothing was deleted: the person declined.", deleted=None, reason="declined")
 
     # The signature proves what was asked, not that it is still true.
     folder = call.authorize(arguments.workspace_uri)

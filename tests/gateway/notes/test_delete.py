@@ -41,14 +41,17 @@ async def test_no_match_is_a_tool_error(alice):
 async def test_a_refusal_is_final(alice, db, answer):
     signed = await alice.ask_delete()
     result = await alice.answer_delete(signed, answer)
-    assert (result["resultType"], result["structuredContent"]) == ("complete", {"deleted": None})
+    assert result["resultType"] == "complete"
+    assert result["structuredContent"] == {"deleted": None, "reason": "declined"}
     assert refused(await alice.answer_delete(signed, accept()), "already used")
     assert ids(db) == SAMPLES
 
 
 async def test_cancelling_leaves_the_state_usable(alice, db):
     signed = await alice.ask_delete()
-    assert "Nothing was deleted" in text(await alice.answer_delete(signed, {"action": "cancel"}))
+    result = await alice.answer_delete(signed, {"action": "cancel"})
+    assert "Nothing was deleted" in text(result)
+    assert result["structuredContent"] == {"deleted": None, "reason": "dismissed"}
     assert ids(db) == SAMPLES
     assert text(await alice.answer_delete(signed, accept())) == "Deleted note-14."
 
