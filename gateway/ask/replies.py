@@ -3,6 +3,7 @@
 from gateway.ask.record import ParkedCall
 from gateway.protocol.errors import Error, error
 from gateway.protocol.jsonrpc import Response, fields, raw
+from gateway.telemetry.causes import NO_BROWSER
 from gateway.telemetry.report import WAITING_MARK
 
 NOT_FINISHED = -31000
@@ -67,7 +68,7 @@ def why_closed(parked: ParkedCall, has_expired: bool = False) -> str:
         return f"The {subject(parked)} has not finished: its question {how}. To ask anew, {repeat(parked)}."
     if parked.stage == "no_browser":
         return (
-            f"The {subject(parked)} has a question for the user, and eragate could not open a browser. "
+            f"The {subject(parked)} has a question for the user, and {NO_BROWSER}. "
             "Set the variable BROWSER for eragate, or start it with --ask link."
         )
     return (

@@ -11,6 +11,7 @@ from gateway.protocol.jsonrpc import Response
 from gateway.telemetry.report import outcome_of
 
 UNKNOWN_TOOL = "The server has no tool of this name"
+NO_BROWSER = "eragate could not open a browser"
 _READ_BYTES = 300
 
 _SAYS_UNKNOWN_TOOL = re.compile(rb"(?:^|\"|\d: )(?:unknown tool\b|tool \S+ not found)", re.IGNORECASE)
@@ -41,6 +42,8 @@ def cause_of(response: Response) -> str:
         return ""
     if (error := response.error) is None:
         content = bytes(memoryview((response.result or {}).get("content", b""))[:_READ_BYTES])
+        if NO_BROWSER.encode() in content:
+            return NO_BROWSER
         return UNKNOWN_TOOL if _SAYS_UNKNOWN_TOOL.search(content) else "The tool reported an error"
     meaning = _MEANINGS.get(error.code, "The server refused the request")
     data = bytes(memoryview(error.data)[:_READ_BYTES]) if error.data else b""
@@ -65,12 +68,19 @@ class Remedy(NamedTuple):
 
 
 _REMEDIES = {
+    r"^Cannot start the server|^The server's process|^The server answers neither": Remedy(
+        "Read the log's lines that start with server:, or run eragate check.", "the-servers-command-fails"
+    ),
     r"capability that this client lacks|client's MCP version": Remedy(
         "For elicitation, serve with --ask. For roots, set roots.fallback.", "the-client-lacks-a-capability"
     ),
+    NO_BROWSER: Remedy("Set BROWSER for eragate, or use --ask link.", "the-client-lacks-a-capability"),
     UNKNOWN_TOOL: Remedy("Have the client list the tools again.", "the-server-has-no-such-tool"),
     r"^Host ": Remedy("Add the name to http.allowed_hosts.", "a-host-or-origin-is-refused"),
     r"^Origin ": Remedy("Add the origin to http.allowed_origins.", "a-host-or-origin-is-refused"),
+    r"^The server answered HTTP 421": Remedy(
+        "Add the host of the upstream's url to the server's own allowed hosts.", "a-host-or-origin-is-refused"
+    ),
     r"^Cannot reach the server|connection to the server broke": Remedy(
         "Start the server, or correct its url. eragate check tries it.", "the-server-cannot-be-reached"
     ),
@@ -83,6 +93,9 @@ _REMEDIES = {
     ),
     r"(?i)protocol.version|is not served to this client": Remedy(
         "Update the client, or correct the upstream's era.", "the-protocol-version-is-refused"
+    ),
+    r"sent no token": Remedy(
+        "Give the upstream token_env or login = true, or have the client send a token.", "a-token-is-refused"
     ),
     r"token|credentials": Remedy(
         "Check the token that the cause names: the caller's, or the upstream's own.", "a-token-is-refused"

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import shutil
 import sys
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -107,6 +108,8 @@ def _why_not(command: Command, problem: OSError | ValueError) -> str:
     if not isinstance(problem, OSError):
         return str(problem)
     program, reason = command.argv[0], problem.strerror or str(problem)
+    if isinstance(problem, FileNotFoundError) and _exists(command):
+        return "the file is there, but its interpreter is not (see its #! line)"
     if not isinstance(problem, FileNotFoundError) or os.path.isabs(program):
         return reason
     if not os.path.dirname(program):
@@ -114,6 +117,12 @@ def _why_not(command: Command, problem: OSError | ValueError) -> str:
     if command.cwd:
         return f"{reason} (looked for from its cwd, {command.cwd})"
     return f"{reason} (looked for from the gateway's working folder, {os.getcwd()}; set cwd to change that)"
+
+
+def _exists(command: Command) -> bool:
+    if os.path.dirname(program := command.argv[0]):
+        return os.path.isfile(os.path.join(command.cwd or "", program))
+    return shutil.which(program, path=command.environment().get("PATH")) is not None
 
 
 class ChildProcess:

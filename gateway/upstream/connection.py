@@ -253,6 +253,8 @@ def no_response_fault(response: aiohttp.ClientResponse, what: str = "no JSON-RPC
         what = f"a redirect to {target!a}, which is not followed: give the final URL"
     elif status in (404, 405):
         what += " (check the path of its URL, which is usually /mcp)"
+    elif status == 421:
+        what += " (add the host of its URL to the server's own allowed hosts)"
     elif status in (407, 502, 503, 504) and response.url.scheme == "http" and proxy_for(response.url):
         what += " (or the environment's proxy did; see NO_PROXY)"
     kind = NotSent if status in _TURNED_AWAY else OutcomeUnknown

@@ -98,10 +98,14 @@ class Identity:
         if status == 403 and challenge is None:
             return Denial(rejection)
         if self._passes_token and (rejection.sent or challenge or not self._secret_headers):
-            reason = f"The server refused the caller's credentials (HTTP {status})"
-            return Challenge(status, challenge, reason + rejection.quoted)
-        reason = f"The server refused the gateway's own credentials (HTTP {status})"
-        return NotSent(reason + rejection.quoted, status)
+            reason = "refused the caller's credentials"
+            if not rejection.sent:
+                reason = "wants credentials, and the caller sent no token"
+            return Challenge(status, challenge, f"The server {reason} (HTTP {status}){rejection.quoted}")
+        reason = "refused the gateway's own credentials"
+        if not (rejection.sent or self._secret_headers):
+            reason = "wants credentials, and the gateway sent no token"
+        return NotSent(f"The server {reason} (HTTP {status}){rejection.quoted}", status)
 
 
 def _bearer(token: str) -> str:

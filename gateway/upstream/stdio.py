@@ -148,7 +148,8 @@ class StdioUpstream:
     def _ended(self, reason: str, last_words: str = "") -> None:
         """Fail the open requests with `reason`. `last_words` may hold secrets, so they are only logged."""
         if not self._closed:
-            log.warning("%s%s", reason, last_words and f". Its last words:\n{last_words}")
+            mount = self._command.mount and f"Mount {self._command.mount}: "
+            log.warning("%s%s%s", mount, reason, last_words and f". Its last words:\n{last_words}")
         self._child, self._last_end = None, reason
         self._failures += 1
         self._restart_at = time.monotonic() + RESTART_BACKOFF.seconds(self._failures)

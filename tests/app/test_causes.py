@@ -86,7 +86,7 @@ async def test_a_failed_call_is_one_line_with_its_cause_and_none_of_the_servers_
         reply = client.call("greet")
         (await server.next("tools/call")).http(401, headers={"WWW-Authenticate": "Bearer"})
         assert (await reply).status == 401
-        await gateway.matched("tools/call denied .* cause=.The server refused the caller's credentials")
+        await gateway.matched("tools/call denied .* cause=.The server wants .* the caller sent no token")
 
         await server.stop()
         await client.call("greet").rest()
@@ -186,6 +186,16 @@ async def test_a_wrong_path_is_not_called_a_legacy_server_and_a_handshake_says_w
     assert "HTTP 404" in typo["cause"] and "check the path" in typo["cause"]
     assert down["cause"].startswith("Cannot reach the server") and down["capabilities"] == "elicitation.url"
     assert "is a legacy server" not in gateway.log
+
+
+async def test_a_command_that_fails_points_to_its_own_lines_and_is_not_called_legacy():
+    command = "--", "sh", "-c", "echo no such module >&2; exit 1"
+    async with eragate("serve", "--admin", "127.0.0.1:0", *command) as gateway, Client(gateway.url) as client:
+        await gateway.logged("The era of upstream")
+        await client.request("initialize", {"protocolVersion": "2025-11-25", "capabilities": {}}).error()
+        await gateway.logged("initialize failed")
+        assert set(await sections(gateway)) == {"the-servers-command-fails"}
+    assert "server: no such module" in gateway.log and "legacy session" not in gateway.log
 
 
 async def test_a_question_that_a_modern_client_never_follows_up_shows_in_the_census():

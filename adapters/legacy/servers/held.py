@@ -29,6 +29,8 @@ class _Held:
         self.switchboard = Switchboard(limits)
         self.usage = Usage()
         self.pipe: Pipe | None = None
+        self.is_session = False
+        """The server has answered `initialize`. Until then it may be of either era, or broken."""
         self.fault: UpstreamFault | None = None
         """Why the pipe ended, or never opened."""
         self.settled = asyncio.Event()
@@ -81,12 +83,15 @@ class HeldLink:
     async def open(self, caller: Caller, initialize: Message) -> tuple[Response, ServerSession]:
         remote = await self.start(caller)
         try:
-            return await self.request(remote, caller, initialize, discard, can_ask=False), remote
+            response = await self.request(remote, caller, initialize, discard, can_ask=False)
         except BaseException as problem:
             self._stop(remote.id or "")
             if isinstance(problem, SessionLost):  # A 404 would tell the client that the gateway is not here.
                 raise NotSent(problem.cause) from None
             raise
+        if held := self._sessions.get(remote.id or ""):
+            held.is_session = True
+        return response, remote
 
     async def request(
         self, remote: ServerSession, caller: Caller, request: Message, deliver: Deliver, can_ask: bool = True
@@ -151,7 +156,8 @@ class HeldLink:
             async with self._places, self._open_pipe(caller, held.switchboard) as held.pipe:
                 held.settled.set()
                 reason = await held.pipe.read()
-                log.info("A legacy session has ended: %s", reason)
+                if held.is_session:
+                    log.info("A legacy session has ended: %s", reason)
                 self._forget(id, OutcomeUnknown(reason))
         except UpstreamFault as fault:
             self._forget(id, fault)

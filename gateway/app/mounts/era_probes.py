@@ -17,6 +17,8 @@ from gateway.upstream.seam import Caller, Challenge, NotSent, UpstreamFault
 log = logging.getLogger("eragate")
 
 _PROBES = Backoff(0.5, 30)
+_COMMAND_PROBES = Backoff(30, 30)
+"""A command that fails seldom mends by itself, and each probe logs its standard error twice."""
 
 
 class Prober:
@@ -92,7 +94,7 @@ class Prober:
                         member.name,
                         logged,
                     )
-            await asyncio.sleep(_PROBES.seconds(failures))
+            await asyncio.sleep((_COMMAND_PROBES if member.server.children else _PROBES).seconds(failures))
             if member.era:
                 break
         return None

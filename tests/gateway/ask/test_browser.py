@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from gateway.ask.browser import default_mode, open_in_browser
+from gateway.telemetry.causes import cause_of
 from gateway.telemetry.report import waits_for_answer
 from tests.gateway.ask.rig import asks, said, submit, until_shown, view
 from tests.gateway.upstream.calls import until
@@ -98,6 +99,7 @@ async def test_without_a_browser_the_call_says_what_to_do(replica, monkeypatch):
     monkeypatch.setenv("BROWSER", "false")
     response = await (await replica(mode="browser", hold_seconds=60)).call()
     assert "could not open a browser" in said(response) and not waits_for_answer(response)
+    assert cause_of(response) == "eragate could not open a browser"
 
 
 async def test_a_text_browser_is_never_started(opened, monkeypatch, tmp_path):

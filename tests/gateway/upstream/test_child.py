@@ -13,7 +13,9 @@ import uvloop
 
 from gateway.protocol.jsonrpc import Response
 from gateway.settings.models import Limits, UpstreamSettings
+from gateway.upstream.child import Command
 from gateway.upstream.seam import NotSent, OutcomeUnknown, UpstreamFault
+from gateway.upstream.stdio import StdioUpstream
 from tests.gateway.upstream.calls import plain, start
 from tests.support.upstreams import open_server
 from tests.support.waiting import expecting
@@ -84,6 +86,14 @@ def test_a_failed_start_says_where_it_looked(program, cwd, words):
     assert words.format(here=here) in str(raised.value)
 
 
+@pytest.mark.parametrize("program", ["{folder}/run.sh", "./run.sh", "run.sh"])
+def test_a_missing_interpreter_is_not_called_a_missing_program(tmp_path, program):
+    (tmp_path / "run.sh").write_text(f"#!{tmp_path}/absent\n")
+    (tmp_path / "run.sh").chmod(0o700)
+    with pytest.raises(NotSent, match="see its #! line"):
+        ask(program.format(folder=tmp_path), cwd=tmp_path, env={"PATH": str(tmp_path)})
+
+
 def test_a_wrapper_script_can_open_its_streams_by_name(script, caplog):
     caplog.set_level(logging.INFO, "eragate")
     assert ask(script('echo starting >/dev/stderr; exec "$@" </dev/stdin >/dev/stdout'), *PUPPET)
@@ -95,6 +105,14 @@ def test_last_words_go_to_the_log_and_not_to_the_client(script, caplog):
         ask(script(r"printf 'no key\033[2J in /etc/vault' >&2; exit 3"))
     assert "Its last words:\nno key [2J in /etc/vault" in caplog.text
     assert "vault" not in raised.value.as_error().message
+
+
+async def test_the_warning_of_an_end_names_the_mount(caplog):
+    upstream = StdioUpstream(Command(("sh", "-c", "exit 3"), mount="git"), Limits(), shared=True)
+    with pytest.raises(UpstreamFault):
+        await start(upstream, "answer")
+    await upstream.close()
+    assert "Mount git: The server's process exited with status 3" in caplog.text
 
 
 def test_calls_around_a_kill_are_answered_or_get_a_fault_of_the_seam():

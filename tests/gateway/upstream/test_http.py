@@ -12,6 +12,7 @@ from aiohttp.test_utils import RawTestServer
 
 from gateway.protocol.envelope import LISTEN, PROTOCOL_VERSION
 from gateway.settings.models import CannotRun
+from gateway.telemetry.causes import remedy_for
 from gateway.upstream.seam import NotSent, OutcomeUnknown
 from tests.gateway.upstream.calls import Heard, plain, sending, start, until
 
@@ -96,6 +97,13 @@ async def test_retry_after_is_read_as_seconds_or_a_date_up_to_an_hour(server, co
             await call
         delays.append(raised.value.retry_after)
     assert delays == [7, pytest.approx(1000, abs=60), None, 3600]
+
+
+async def test_a_server_that_refuses_the_host_is_pointed_to_its_allowed_hosts(server, connect):
+    server.answers["tools/call"] = lambda it: it.http(421, "Invalid Host header", content_type="text/plain")
+    with pytest.raises(NotSent, match=r"HTTP 421 .*the server's own allowed hosts") as raised:
+        await start(connect(), *CALL)
+    assert remedy_for(str(raised.value)).section == "a-host-or-origin-is-refused"
 
 
 async def test_a_wrong_path_says_what_the_usual_one_is(server, connect):

@@ -78,6 +78,20 @@ async def test_a_refusal_of_the_callers_token_is_a_challenge(server, connect, st
 
 
 @pytest.mark.parametrize(
+    ("verified", "caller", "fault", "words"),
+    [
+        (False, ALICE, Challenge, "refused the caller's credentials"),
+        (False, ANYONE, Challenge, "the caller sent no token"),
+        (True, ALICE, NotSent, "the gateway sent no token"),
+    ],
+)
+async def test_a_missing_token_is_told_from_a_refused_one(server, connect, verified, caller, fault, words):
+    server.answers["tools/list"] = lambda exchange: exchange.http(401)
+    with pytest.raises(fault, match=words):
+        await start(connect(verified=verified), "tools/list", caller=caller)
+
+
+@pytest.mark.parametrize(
     ("verified", "settings", "caller"),
     [(True, OWN, ALICE), (False, OWN, ALICE), (False, {"headers_env": {"X-Api-Key": "OWN_TOKEN"}}, ANYONE)],
 )
