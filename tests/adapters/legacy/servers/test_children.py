@@ -60,7 +60,8 @@ async def test_a_question_from_before_any_stream_is_kept_for_the_first_one(runs,
         assert {"jsonrpc": "2.0", "id": 0, "result": {"roots": [{"uri": "file:///work"}]}} in heard
 
 
-async def test_a_child_that_dies_ends_its_own_session_and_no_other(runs):
+async def test_a_child_that_dies_ends_its_own_session_and_no_other(runs, caplog):
+    caplog.set_level("INFO", "eragate")
     async with (
         Gateway(settings(runs.upstream())) as gateway,
         wire.connect(gateway.url) as calling,
@@ -74,6 +75,7 @@ async def test_a_child_that_dies_ends_its_own_session_and_no_other(runs):
         assert await stream.rest() == []
         statuses = [(await each.request("ping")).status for each in (calling, listening, bystander)]
         assert statuses == [404, 404, 200]
+        assert caplog.text.count("A legacy session has ended") == 2
         await calling.initialize()
         assert await pid_of(calling) in runs.alive()
 
