@@ -146,7 +146,7 @@ async def test_a_clock_in_a_cacheable_result_is_noise_through_the_gateway_too():
     ("right", "wrong", "complaint"),
     [
         ('root_argument = "workspaceUri"', 'root_argument = "WorkspaceUri"', "has no 'WorkspaceUri'"),
-        ("lists = true", "lists =\xa0true", r"'lists =\xa0true'"),
+        ("lists = true", "lists =\xa0true", "column 8). That line holds a no-break space"),
     ],
 )
 async def test_a_slip_in_a_scenario_is_named_and_is_no_difference(tmp_path, right, wrong, complaint):
