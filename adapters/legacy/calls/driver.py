@@ -43,7 +43,7 @@ from gateway.upstream.seam import Caller, Challenge
 State = Literal["running", "asking", "finishing", "waiting", "watching", "done"]
 
 _OURS = ("running", "asking", "finishing")
-"""The states in which this process holds the record's lease."""
+"""The states in which this process holds the lease on the record, whose phase is then `sending`."""
 STORED_PROGRESS = 32
 """How many progress messages of a call are stored for replay, with one more for each second that it runs."""
 
@@ -103,6 +103,9 @@ class CallDriver(Struct, eq=False):
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._let_go()
+
+    def _let_go(self) -> None:
         self._holders -= 1
         self._keep_or_release()
 
@@ -129,7 +132,9 @@ class CallDriver(Struct, eq=False):
                 await self._channel.send([(None, message) for message in messages])
         elif self._state == "running":
             lease = self._lease(self._runner)
-            await self._apply(lambda record: steps.emit(record, list(messages), lease), until=self._patience)
+            await self._apply(
+                lambda record: steps.emit(record, list(messages), lease), until=self._store_deadline
+            )
 
     async def emit_progress(self, message: bytes) -> None:
         if self._stored is None or self._stored_progress < STORED_PROGRESS + self.running_seconds:
@@ -214,7 +219,7 @@ class CallDriver(Struct, eq=False):
         await self._cut_short(lambda record: steps.cancel(record, time()))
 
     async def fail(self, response: Response, outcome: Outcome = "failed") -> None:
-        await self._cut_short(lambda record: steps.fail(record, response, outcome, time()))
+        await self._cut_short(lambda record: steps.conclude(record, response, outcome, time()))
 
     async def refresh(self) -> None:
         """Catch up with what another process did. If the store is down, the timer will try again."""
@@ -276,7 +281,8 @@ class CallDriver(Struct, eq=False):
         if self._stored:
             self._state = "finishing"
             return await self._apply(
-                lambda record: steps.finish(record, result, outcome, runner, time()), until=self._patience
+                lambda record: steps.finish(record, result, outcome, runner, time()),
+                until=self._store_deadline,
             )
         if outcome != "ok":
             self.cause = cause_of(result)
@@ -291,7 +297,9 @@ class CallDriver(Struct, eq=False):
         ids = [f"{self.name}-{secrets.token_hex(8)}" for _ in asked.prompts]
         self.params = self.claimed = None
         await self._apply(
-            lambda record: steps.ask(record, asked, ids, runner, time()), essential=True, until=self._patience
+            lambda record: steps.ask(record, asked, ids, runner, time()),
+            essential=True,
+            until=self._store_deadline,
         )
 
     # Changing the record.
@@ -301,8 +309,8 @@ class CallDriver(Struct, eq=False):
         return self._stored.record if self._stored else None
 
     @property
-    def _patience(self) -> float:
-        """With the stream at another process, the store is the only way to the client: wait out the lease."""
+    def _store_deadline(self) -> float:
+        """Until when a failing store is tried. With the stream elsewhere, it is the only way to the client."""
         record = self._record if self._channel is None and self._host.is_shared else None
         return record.deadline if record else 0
 
@@ -345,7 +353,11 @@ class CallDriver(Struct, eq=False):
         until: float = 0,
         claim: tuple[str, Caller] | None = None,
     ) -> None:
-        """See `StoredCall.apply`. With `claim`, run the call if the transition gave it to that runner."""
+        """Change the record, report a call that this ends, and tell the client.
+
+        `essential` and `until` are those of `StoredCall.apply`. `claim` is a runner and its caller: if the
+        transition gives the call to that runner, it runs here.
+        """
         stored = self._stored = self._stored or StoredCall(self._host, self.name, self._first_record())
         self._holders += 1
         try:
@@ -373,7 +385,7 @@ class CallDriver(Struct, eq=False):
         try:
             await stored.withdraw_prompt()
         finally:
-            self.__exit__()
+            self._let_go()
 
     def _report(self, outcome: Outcome, server_seconds: float, person_seconds: float = 0) -> None:
         waited = self._waited_seconds

@@ -2,7 +2,7 @@
 
     sending --ask--> waiting --last answer--> sending --finish--> done
     waiting --an answer with a mistake--> waiting
-    sending or waiting --cancel, fail, expire--> done
+    sending or waiting --cancel, conclude, expire--> done
 
 A transition gives the next record and the messages for the client. Where it does not apply it gives
 the same record back, so a late, repeated or racing one is harmless.
@@ -14,8 +14,9 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from msgspec.structs import replace
 
 from adapters.legacy.calls.failures import unanswered
+from adapters.legacy.reshape.forms import BadAnswer, Mistake
 from adapters.legacy.reshape.progress import Progress
-from adapters.legacy.reshape.questions import BadAnswer, Mistake, Question, read_answer, repeated
+from adapters.legacy.reshape.questions import CAPABILITY_OF, Question, read_answer, repeated
 from gateway.front.failures import internal
 from gateway.protocol.jsonrpc import (
     Fields,
@@ -44,18 +45,21 @@ class Work(Struct, omit_defaults=True):
     progress: Progress | None = None
     step: Literal["roots", "choice", "round", "task"] = "round"
     state: Raw | UnsetType = UNSET
+    """The server's `requestState`, for the next round."""
     rounds: int = 0
     opened_urls: dict[str, str] = {}
     """The elicitation id of each URL that the person agreed to open."""
     opened_keys: dict[str, str] = {}
     """Those URLs by the server's key for them, under which it may give a fresh link to the same page."""
     argument: str = ""
+    """The tool's argument that the client's roots will fill. The next four fields serve that step too."""
     as_path: bool = False
     as_array: bool = False
     choices: tuple[str, ...] = ()
     roots_epoch: int = 0
     task_id: str | None = None
     task_keys: tuple[str, ...] = ()
+    """The task's questions that the client has been asked, which a later poll may list again."""
 
 
 class Prompt(Struct, omit_defaults=True, gc=False):
@@ -100,11 +104,13 @@ class CallRecord(Struct, frozen=True, omit_defaults=True):
     runner: str
     tool: str | None = None
     events: int = 0
+    """How many messages the call has had for the client. The last one has this number in its event id."""
     work: Work | None = None
     prompts: dict[str, Prompt] = {}
     answers: list[Answer] = []
     setting: str = ""
     advice: str = ""
+    """This and `setting` come from `NeedsAnswers`, for the error if no answer comes."""
     outcome: Outcome | None = None
     server_seconds: float = 0
     person_seconds: float = 0
@@ -145,7 +151,7 @@ def ask(record: CallRecord, asked: NeedsAnswers, ids: list[str], runner: str, no
         prompts=prompts,
         answers=asked.answers,
         server_seconds=record.server_seconds + now - record.since,
-        features=tuple({*record.features, *(_FEATURES[p.question.method] for p in asked.prompts)}),
+        features=tuple({*record.features, *(CAPABILITY_OF[p.question.method] for p in asked.prompts)}),
     )
     return waiting, [encode_request(id, p.question.method, p.question.params) for id, p in prompts.items()]
 
@@ -183,7 +189,7 @@ def expire(record: CallRecord, lease: Lease, now: float) -> Step:
         return record, []
     if record.phase == "sending":
         reason = "The gateway process that was running this call has stopped; the outcome is unknown"
-        return fail(record, internal(reason), "failed", now)
+        return conclude(record, internal(reason), "failed", now)
     prompts = record.prompts.values()
     if all(prompt.has_fallback for prompt in prompts):
         answers = [*record.answers, *(Answer(prompt, None) for prompt in prompts)]
@@ -201,10 +207,10 @@ def tick(record: CallRecord) -> Step:
 
 
 def finish(record: CallRecord, response: Response, outcome: Outcome, runner: str, now: float) -> Step:
-    return fail(record, response, outcome, now) if is_run_by(record, runner) else (record, [])
+    return conclude(record, response, outcome, now) if is_run_by(record, runner) else (record, [])
 
 
-def fail(record: CallRecord, response: Response, outcome: Outcome, now: float) -> Step:
+def conclude(record: CallRecord, response: Response, outcome: Outcome, now: float) -> Step:
     """End a call in any phase. The response is its last message."""
     if record.phase == "done":
         return record, []
@@ -222,9 +228,6 @@ def is_run_by(record: CallRecord, runner: str) -> bool:
     return record.phase == "sending" and record.runner == runner
 
 
-_FEATURES = {"roots/list": "roots", "sampling/createMessage": "sampling", "elicitation/create": "elicitation"}
-
-
 def _claim(record: CallRecord, answers: list[Answer], lease: Lease, now: float) -> CallRecord:
     return replace(
         record,
@@ -240,7 +243,9 @@ def _claim(record: CallRecord, answers: list[Answer], lease: Lease, now: float) 
 
 
 def _give_up(record: CallRecord, reason: str, now: float) -> Step:
-    return fail(record, unanswered(record.method, f"{reason}. {record.advice}".strip()), "unanswered", now)
+    return conclude(
+        record, unanswered(record.method, f"{reason}. {record.advice}".strip()), "unanswered", now
+    )
 
 
 def _end(record: CallRecord, outcome: Outcome, now: float, cause: str = "") -> CallRecord:

@@ -108,7 +108,9 @@ class StoredCall:
         """Cancel the call in the store once that is back, so that a late answer cannot run it."""
         with suppress(StoreError):
             in_store = StoredCall(self._host, self._name, None)
-            await in_store.apply(lambda record: cancel(record, time()), True, self._unwithdrawn_until)
+            await in_store.apply(
+                lambda record: cancel(record, time()), essential=True, until=self._unwithdrawn_until
+            )
 
     async def refresh(self) -> None:
         async with self._lock or nullcontext():
@@ -121,7 +123,7 @@ class StoredCall:
             if not stored:
                 return False
             self.record, self._revision = read_record(stored, CallRecord), stored.revision
-            self._unsent = self._identify([(after, b""), *stored.events])
+            self._unsent = self._with_event_ids([(after, b""), *stored.events])
             return True
 
     def _leave_store(self, problem: StoreError) -> None:
@@ -169,7 +171,7 @@ class StoredCall:
         ):
             return False
         if events or not self._revision:
-            self._unsent += self._identify(events if self._revision else [(0, b""), *events])
+            self._unsent += self._with_event_ids(events if self._revision else [(0, b""), *events])
         self.record = record
         self._revision += 1
         return True
@@ -190,7 +192,7 @@ class StoredCall:
                 raise BadRecord("The call's record is gone")
         elif stored.revision != self._revision:
             self.record, self._revision = read_record(stored, CallRecord), stored.revision
-            self._unsent += self._identify(list(stored.events))
+            self._unsent += self._with_event_ids(list(stored.events))
 
-    def _identify(self, events: list[tuple[int, bytes]]) -> list[Outgoing]:
+    def _with_event_ids(self, events: list[tuple[int, bytes]]) -> list[Outgoing]:
         return [(f"{self._name}.{number}", message) for number, message in events]

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from adapters.legacy.lift import shapes
 from adapters.legacy.reshape.payloads import NULL
-from adapters.legacy.reshape.questions import ELICIT, ROOTS
+from adapters.legacy.reshape.questions import CAPABILITY_OF, ELICIT, ROOTS
 from adapters.legacy.reshape.versions import MCP_2025_06_18
 from adapters.legacy.servers import handshake
 from adapters.legacy.servers.link import Cursor, Link, ServerSession, SessionLost, is_question, own_request
@@ -212,7 +212,7 @@ class LiftedSession:
                 await self.reply(question, Response({}))
         elif question.method == ROOTS and self._awaits_first_call and not self._kept:
             self._kept = question
-        elif call and question.method in shapes.CAPABILITY_OF:
+        elif call and question.method in CAPABILITY_OF:
             await call.hear(question)
         else:
             await self.refuse(question)

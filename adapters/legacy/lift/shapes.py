@@ -9,7 +9,7 @@ from msgspec import Raw
 from adapters.legacy.reshape.downgrade import RESOURCE_NOT_FOUND
 from adapters.legacy.reshape.handshake import client_capabilities, common_capabilities
 from adapters.legacy.reshape.payloads import NULL, UNREADABLE, as_object, is_object, members, objects
-from adapters.legacy.reshape.questions import ELICIT, ROOTS, SAMPLE
+from adapters.legacy.reshape.questions import CAPABILITY_OF, ELICIT, ROOTS, SAMPLE
 from adapters.legacy.reshape.versions import MCP_2025_11_25
 from gateway.protocol.envelope import (
     CLIENT_CAPABILITIES,
@@ -41,7 +41,6 @@ DISCOVER = "server/discover"
 LINK_REQUIRED = -32042
 """The user must visit a URL before the client sends the request again (2025-11-25, client/elicitation)."""
 LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
-CAPABILITY_OF = {ELICIT: "elicitation", SAMPLE: "sampling", ROOTS: "roots"}
 
 _REMEMBERED_BYTES = 1024
 _ENVELOPE = frozenset({PROTOCOL_VERSION, CLIENT_CAPABILITIES, CLIENT_INFO, LOG_LEVEL})

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from adapters.legacy.calls.call import Call
 from adapters.legacy.reshape.handshake import client_capabilities
 from adapters.legacy.reshape.payloads import NULL, as_object
+from adapters.legacy.reshape.questions import CAPABILITY_OF
 from adapters.legacy.servers import handshake
 from adapters.legacy.servers.link import (
     Cursor,
@@ -55,12 +56,7 @@ log = logging.getLogger("eragate")
 OPENING_SECONDS = 1
 """How long a call waits for the session's own stream to open. Some servers send no headers until an event."""
 
-_FEATURES = {
-    "roots/list": "roots",
-    "sampling/createMessage": "sampling",
-    "elicitation/create": "elicitation",
-    "resources/subscribe": "subscriptions",
-}
+_FEATURES = CAPABILITY_OF | {"resources/subscribe": "subscriptions"}
 
 
 class HeldSessions(NamedTuple):

@@ -23,24 +23,12 @@ from adapters.legacy.reshape.versions import features_of
 from gateway.protocol import bounds
 from gateway.protocol.jsonrpc import Fields, field, load, raw, required
 
-__all__ = [
-    "ELICIT",
-    "ROOTS",
-    "SAMPLE",
-    "BadAnswer",
-    "CannotAsk",
-    "Mistake",
-    "Question",
-    "read_answer",
-    "repeated",
-    "translate",
-]
-
 ELICIT = "elicitation/create"
 SAMPLE = "sampling/createMessage"
 ROOTS = "roots/list"
 
-_CAPABILITIES = {ELICIT: "elicitation", SAMPLE: "sampling", ROOTS: "roots"}
+CAPABILITY_OF = {ELICIT: "elicitation", SAMPLE: "sampling", ROOTS: "roots"}
+"""For each kind of question, what a client must declare. Reports name the feature by the same word."""
 _BLOCK_FEATURES = {"audio": "audio", "tool_use": "sampling_tools", "tool_result": "sampling_tools"}
 _OPTIONAL_IN_ANSWERS = frozenset({"_meta", "content", "stopReason"})
 
@@ -85,9 +73,9 @@ def translate(entry: Raw, version: str, capabilities: dict[str, Any], simple_for
         method = required(request, "method", str)
         given = None if request.get("params") == EMPTY_LIST else field(request, "params", Fields)
         params = {name: value for name, value in (given or {}).items() if value != NULL}
-        if method not in _CAPABILITIES:
+        if method not in CAPABILITY_OF:
             raise CannotAsk(f"The server asked for {method!r}, which is not a kind of input request")
-        name, client = _CAPABILITIES[method], _Abilities(version, features_of(version, capabilities))
+        name, client = CAPABILITY_OF[method], _Abilities(version, features_of(version, capabilities))
         if method == ELICIT:
             client.need("elicitation", "elicitation")
         _need_capability(name in capabilities, name)

@@ -1,5 +1,6 @@
 """LEGACY: the `_meta` envelope that stands for a session on each stateless request."""
 
+from adapters.legacy.reshape.questions import CAPABILITY_OF
 from adapters.legacy.sessions.session import Session
 from gateway.protocol.envelope import (
     CLIENT_CAPABILITIES,
@@ -9,8 +10,6 @@ from gateway.protocol.envelope import (
     envelope,
 )
 from gateway.protocol.jsonrpc import Fields, load, raw
-
-INPUT_CAPABILITIES = ("roots", "sampling", "elicitation")
 
 
 def envelope_of(session: Session, can_ask: bool = True) -> Fields:
@@ -23,7 +22,7 @@ def envelope_of(session: Session, can_ask: bool = True) -> Fields:
     if can_ask:
         return session.envelope
     declared = load(session.record.capabilities)
-    masked = {name: value for name, value in declared.items() if name not in INPUT_CAPABILITIES}
+    masked = {name: value for name, value in declared.items() if name not in CAPABILITY_OF.values()}
     return {**session.envelope, CLIENT_CAPABILITIES: raw(masked)}
 
 

@@ -17,7 +17,8 @@ from gateway.protocol.envelope import MRTR_METHODS, result_type
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, field, fields
 
-_BARE_RETRIES = Backoff(0.05, 1)
+_RETRY_PAUSES = Backoff(0.05, 1)
+"""Between rounds that leave the client nothing to answer."""
 _ACCEPT = fields(action="accept")
 
 
@@ -35,7 +36,7 @@ async def run(exchange: Exchange, answers: list[Answer]) -> Response | NeedsAnsw
         response = await exchange.send(method, params)
         if (result := response.result) is None:
             return response
-        kind, entries = _read(result, method)
+        kind, entries = _kind_and_questions(result, method)
         try:
             prompts = exchange.prompts(entries) if entries else []
         except Unanswered as problem:
@@ -55,10 +56,10 @@ async def run(exchange: Exchange, answers: list[Answer]) -> Response | NeedsAnsw
         if unanswered := [prompt for prompt in prompts if prompt.key not in answered]:
             return exchange.ask_round(unanswered, answers)
         _check_patience(exchange, monotonic() - began, bool(answers))
-        await asyncio.sleep(_BARE_RETRIES.seconds(retries := retries + 1))
+        await asyncio.sleep(_RETRY_PAUSES.seconds(retries := retries + 1))
 
 
-def _read(result: Fields, method: str) -> tuple[str, Fields | None]:
+def _kind_and_questions(result: Fields, method: str) -> tuple[str, Fields | None]:
     try:
         kind = result_type(result)
         entries = field(result, "inputRequests", Fields) if kind == "input_required" else None

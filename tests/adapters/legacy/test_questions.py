@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 from pydantic import BaseModel
 
+from adapters.legacy.reshape.forms import BadAnswer
 from adapters.legacy.reshape.handshake import client_capabilities
 from adapters.legacy.reshape.losses import usual_capabilities
-from adapters.legacy.reshape.questions import BadAnswer, CannotAsk, Question, read_answer, translate
+from adapters.legacy.reshape.questions import CannotAsk, Question, read_answer, translate
 from adapters.legacy.reshape.versions import (
     MCP_2024_11_05,
     MCP_2025_03_26,
