@@ -310,7 +310,7 @@ class CallDriver(Struct, eq=False):
 
     @property
     def _store_deadline(self) -> float:
-        """Until when a failing store is tried. With the stream elsewhere, it is the only way to the client."""
+        """Until when a failing store is tried: with the stream elsewhere, nothing else reaches the client."""
         record = self._record if self._channel is None and self._host.is_shared else None
         return record.deadline if record else 0
 

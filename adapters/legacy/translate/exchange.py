@@ -65,7 +65,7 @@ class Exchange:
         return self.side.upstream.send(Request(method, params, self.meta, self.call.caller), self._notify)
 
     def prompts(self, entries: Fields) -> list[Prompt]:
-        """A round's `inputRequests` as prompts for this client. Raises `Unanswered` if any cannot be asked."""
+        """A round's `inputRequests` as prompts for this client. Raises `Unanswered` if one cannot be."""
         _check_round(entries)
         version, simple = self.session.client.protocol, self.session.workarounds.simple_forms
         capabilities = self.capabilities
