@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -42,7 +43,6 @@ class Front:
         self.entrance = entrance
         self.accounts = Accounts(entrance, is_proved)
         self.admissions = Admissions(entrance)
-        self.connections = OpenConnections(lambda: entrance().settings.limits, raise_descriptor_limit())
         self.readiness_checks: list[Callable[[], str | None]] = []
         """Each gives a reason why `/readyz` should fail, or None."""
         self.refused: RefusalObserver = lambda _: None
@@ -60,6 +60,11 @@ class Front:
     def base_url(self) -> str:
         """The root URL as people reach it: `http.public_url`, or else `url`."""
         return public_base(self.entrance().settings) or self.url
+
+    @cached_property
+    def connections(self) -> OpenConnections:
+        """Those of HTTP and WebSocket clients. Only a gateway that listens raises its descriptor limit."""
+        return OpenConnections(lambda: self.entrance().settings.limits, raise_descriptor_limit())
 
     def route(self, method: str, path: str, endpoint: Endpoint) -> None:
         """Serve the path on every mount."""

@@ -18,7 +18,7 @@ from gateway.front.auth.gate import Gate
 from gateway.front.entrance import fixed_entrance
 from gateway.front.http import Refusal
 from gateway.front.server import Front
-from gateway.settings.models import Address, AskSettings, CannotRun, Settings
+from gateway.settings.models import Address, AskSettings, CannotRun
 
 
 async def serve_one_client(settings: LegacySettings, headers: dict[str, str]) -> None:
@@ -29,8 +29,8 @@ async def serve_one_client(settings: LegacySettings, headers: dict[str, str]) ->
         raise CannotRun(f"{refusal}. Give it with --header-env Authorization:VARIABLE") from None
     sign_ins = [*filter(None, map(sign_in_of, settings.upstreams.values()))]
     lines = Lobby(settings.limits.message_bytes, sign_ins)
-    # The pages are for a browser on this machine alone.
-    pages = Front(fixed_entrance(Settings(listen=Address("127.0.0.1", 0))))
+    # The pages are for a browser on this machine alone. Another class of settings would slow the launch.
+    pages = Front(fixed_entrance(LegacySettings(listen=Address("127.0.0.1", 0))))
     async with (
         Host(lines) as host,
         lines.attending(),
