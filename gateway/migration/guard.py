@@ -14,7 +14,7 @@ WITNESS_CALLS = 3
 _SURE, _LIKELY = 3.3, 2.0
 """Thresholds for the z-score. The guard tests again after every error, so a trip needs the stricter one."""
 
-Grade = Literal["worse", "unclear", "one caller"]
+Grade = Literal["worse", "within margin", "unclear", "one caller"]
 
 
 class Concern(NamedTuple):
@@ -23,16 +23,20 @@ class Concern(NamedTuple):
     grade: Grade
     subject: str
     counts: Counts
-    judged_calls: int
+    judged: Counts
     """The calls that are left without the caller who had the most errors."""
     usual: float | None
     """The legacy server's error rate, if it has had such calls."""
     error: str
 
-    @property
-    def words(self) -> str:
+    def words(self, period: str = "") -> str:
         failed = f"{self.counts.errors:,} of {self.counts.calls:,}"
         what = f"{name_of(self.subject)} failed {failed} calls" if self.subject else f"{failed} calls failed"
+        what = f"{what} {period}".rstrip()
+        if self.judged.errors and self.judged != Counts(self.counts.calls, self.counts.errors):
+            left = f"{self.judged.errors:,} of {self.judged.calls:,} ({self.judged.rate:.0%})"
+            whose = "the" if self.subject else "each tool's"
+            what += f", or {left} without {whose} caller with the most errors"
         against = "" if self.usual is None else f", against {self.usual:.0%} on the legacy server"
         return f"{what}{against}, most often with “{self.error}”"
 
@@ -42,7 +46,7 @@ def reason_to_trip(guard: Guard, modern: HealthSnapshot, legacy: HealthSnapshot)
         return None
     for concern in _concerns(guard, modern.recent.subjects, modern, legacy):
         enough = min(SUBJECT_CALLS, guard.calls) if concern.subject else guard.calls
-        if concern.grade == "worse" and concern.judged_calls >= enough:
+        if concern.grade == "worse" and concern.judged.calls >= enough:
             return concern
     return None
 
@@ -82,14 +86,14 @@ def _concerns(
                 grade = "unclear" if counts.errors else "one caller"
         if grade:
             rate = usual.rate if subject in legacy.tracks else None
-            found.append(Concern(grade, subject, outcomes, counts.calls, rate, outcomes.commonest_error))
+            found.append(Concern(grade, subject, outcomes, counts, rate, outcomes.commonest_error))
     # Errors that are spread thinly over many subjects show only in the sum.
     whole = total(judged)
     calls = max(legacy.ever.calls, guard.calls)
     usual = Counts(calls, round(calls * expected_errors / max(whole.calls, 1)))
     if grade := _grade(guard, whole, usual):
         everything, rate = total(subjects.values()), usual.rate if legacy.tracks else None
-        found.append(Concern(grade, "", everything, whole.calls, rate, errors.commonest_error))
+        found.append(Concern(grade, "", everything, whole, rate, errors.commonest_error))
     return sorted(found, key=lambda it: (it.grade != "worse", not it.subject, -it.counts.errors))
 
 
@@ -122,6 +126,6 @@ def _grade(guard: Guard, counts: Counts, usual: Counts) -> Grade | None:
         return None
     pooled = total((counts, usual)).rate
     z = excess / sqrt(pooled * (1 - pooled) * (1 / counts.calls + 1 / usual.calls))
-    if excess > margin and z >= _SURE:
-        return "worse"
-    return "unclear" if z >= (_LIKELY if excess > margin else _SURE) else None
+    if z >= _SURE:
+        return "worse" if excess > margin else "within margin"
+    return "unclear" if excess > margin and z >= _LIKELY else None

@@ -15,6 +15,7 @@ from gateway.migration.meter import Meter
 from gateway.migration.routing import Router
 from gateway.migration.status import MonitorSnapshot
 from gateway.migration.traffic import MODERN, RELAYED, TRANSLATED
+from gateway.migration.wording import duration
 from gateway.settings.models import Settings
 from gateway.telemetry.report import UNDETECTED, CallReport, Client, alike
 from gateway.upstream.seam import Caller
@@ -50,6 +51,8 @@ class Monitor:
         self._clock = history.clock
         self._router = Router(settings, legacy.name, modern.name) if legacy and modern else None
         self.share = self._router.share if self._router else float(legacy is None)
+        old = settings.upstreams.get(legacy.name) if legacy else None
+        self._is_lifted = bool(old and old.lift)
         self._routing = _routing_digest(settings)
         self._events: list[MigrationEvent] | None = None
         self._last_reload: MigrationEvent | None = None
@@ -126,6 +129,7 @@ class Monitor:
             modern=self._side(self._modern) if self._modern else None,
             undetected=list(undetected),
             share=self.share,
+            is_lifted=self._is_lifted,
             rules=len(settings.rules),
             guard=settings.guard.model_dump(),
             tripped=self._trip.text if self._trip else None,
@@ -227,9 +231,10 @@ class Monitor:
             # The errors that came before a reload must not trip the guard again.
             self._last_reload, self._mark = reload, self._modern.meter.health.mark()
         if trip and not self._trip and self._router:
+            unmoved = "" if self._is_lifted else ". Without lift = true there, modern clients are not moved"
             log.error(
-                "GUARD TRIPPED for upstream %s: %s. New clients go to %s until the settings are reloaded",
-                *(self._router.candidate, trip.text, self._router.control),
+                "GUARD TRIPPED for upstream %s: %s. New clients go to %s until the settings are reloaded%s",
+                *(self._router.candidate, trip.text, self._router.control, unmoved),
             )
         self._trip = trip
 
@@ -243,7 +248,9 @@ class Monitor:
         # An early burst of errors is judged again by the successes that bring the calls up to enough.
         self._has_errors = candidate.recent.errors > 0 and candidate.recent.calls < guard.calls
         if concern := reason_to_trip(guard, candidate, legacy.meter.health.snapshot(legacy.name, since)):
-            self._history.note("trip", concern.words, concern.subject, self._routing)
+            is_cut_short = self._last_reload and self._last_reload.time > since
+            period = "after a reload" if is_cut_short else f"within {duration(guard.window_seconds)}"
+            self._history.note("trip", concern.words(period), concern.subject, self._routing)
             self._follow_events()
 
 

@@ -29,6 +29,7 @@ class MonitorSnapshot(Struct):
     modern: HealthSnapshot | None
     undetected: list[str]
     share: float
+    is_lifted: bool
     rules: int
     guard: dict[str, Any]
     tripped: str | None
@@ -66,6 +67,7 @@ def merge(snapshots: Iterable[dict[str, Any]]) -> dict[str, Any]:
         modern=_side(part.modern for part in parts),
         undetected=sorted({name for part in parts for name in part.undetected}),
         share=first.share,
+        is_lifted=first.is_lifted,
         guard=Guard(**first.guard),
         is_mirroring=bool(first.shadow_percent),
         shadow_tools=first.shadow_tools,
@@ -88,6 +90,7 @@ def merge(snapshots: Iterable[dict[str, Any]]) -> dict[str, Any]:
         "failed_connections": sum(part.failed_connections for part in parts),
         "tools": _tools(facts),
         "undetected": facts.undetected,
+        "is_lifted": first.is_lifted,
         "rules": first.rules,
         "guard": {**first.guard, "tripped": facts.tripped, "tripped_workers": len(trips)},
         "shadow": None if first.shadow_percent is None else _shadow(first.shadow_percent, facts),

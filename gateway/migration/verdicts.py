@@ -34,6 +34,7 @@ class MigrationFacts(NamedTuple):
     modern: HealthSnapshot | None
     undetected: list[str]
     share: float
+    is_lifted: bool
     guard: Guard
     is_mirroring: bool
     shadow_tools: list[str]
@@ -77,7 +78,11 @@ def may_raise_weight(facts: MigrationFacts) -> Verdict:
         return Verdict("done", "The modern server is the only upstream.", "Watch the legacy clients leave.")
     found = concerns(facts.guard, modern, legacy)
     if objection := _failure(facts, modern, found) or _open_trip(facts, modern):
-        return objection
+        if facts.is_lifted:
+            return objection
+        # Without lifting only a modern client's probe is routed, so no trip or weight moves its calls.
+        unmoved = f"Modern clients still reach it, even at weight 0: lift = true on {legacy.name} moves them."
+        return objection._replace(next=f"{objection.next} {unmoved}")
     if facts.share == 1 and not (found or facts.findings.mismatched or modern.overdue >= LEAST_ERRORS):
         return Verdict(
             "done", "The modern server has all the weight.", "Remove the legacy upstream once it is quiet."
@@ -87,18 +92,22 @@ def may_raise_weight(facts: MigrationFacts) -> Verdict:
 
 def _failure(facts: MigrationFacts, modern: HealthSnapshot, found: list[Concern]) -> Verdict | None:
     if facts.tripped:
-        reason = f"The guard has shut off the modern server: {facts.tripped}."
+        whom = "" if facts.is_lifted else " for new sessions"
+        reason = f"The guard has shut off the modern server{whom}: {facts.tripped}."
         return Verdict("no", reason, "Fix the server or set its weight to 0. A reload clears the trip.")
     fix = "Set its weight to 0, and fix it." if facts.share else f"Fix it, then try it {_TRY_IT}."
     if found and found[0].grade == "worse":
         others = [name_of(it.subject) for it in found[1:] if it.subject and it.grade == "worse"]
         also = f" Also failing: {listing(others)}." if others else ""
-        linger = f" These errors count for {duration(facts.guard.window_seconds)}, even after a fix in place."
-        return Verdict("no", f"On the modern server, {found[0].words}.{also}", fix + linger)
+        return Verdict("no", f"On the modern server, {found[0].words()}.{also}", f"{fix} {_linger(facts)}")
     if modern.failed_in_a_row >= LEAST_ERRORS:
         failed = f"The modern server's last {modern.failed_in_a_row:,} requests failed"
         return Verdict("no", f"{failed}, the latest with “{modern.last_failure}”.", fix)
     return None
+
+
+def _linger(facts: MigrationFacts) -> str:
+    return f"These errors count for {duration(facts.guard.window_seconds)}, even after a fix in place."
 
 
 def _open_trip(facts: MigrationFacts, modern: HealthSnapshot) -> Verdict | None:
@@ -135,10 +144,14 @@ def _doubt(facts: MigrationFacts, modern: HealthSnapshot, found: list[Concern]) 
         reason = f"{modern.overdue:,} calls are waiting for the modern server, far longer than usual."
         return Verdict("wait", reason, "Check whether it hangs.")
     if found:
-        reason = f"On the modern server, {found[0].words}."
+        reason = f"On the modern server, {found[0].words()}."
         if found[0].grade == "one caller":
             reason += " One caller had all those errors, so they may be its own mistakes."
             return Verdict("wait", reason, f"Have another caller try {name_of(found[0].subject)}.")
+        if found[0].grade == "within margin":
+            margin = f"the guard's margin of {facts.guard.margin_percent:g} points"
+            reason += f" That is too many for chance, though within {margin}."
+            return Verdict("wait", reason, f"Look into the error. {_linger(facts)}")
         return Verdict(
             "wait", f"{reason} That may be chance.", "Look into the error, or wait for more calls."
         )

@@ -17,11 +17,12 @@ DAY = 86400
 OUTCOMES = {"ok": "ok", "refused": "tool_error", "abandoned": "cancelled", "incapable": "refused"}
 
 
-def settings(percent=50, **rest):
+def settings(percent=50, lift=False, **rest):
     upstreams = {
         "old": {"url": "http://127.0.0.1:9001/mcp", "era": "legacy", "weight": 100 - percent},
         "new": {"url": "http://127.0.0.1:9000/mcp", "era": "modern", "weight": percent},
     }
+    upstreams["old"]["lift"] = lift
     return Settings.model_validate({"upstreams": upstreams, **rest})
 
 

@@ -61,6 +61,21 @@ def test_a_broken_rare_tool_cannot_hide_behind_a_busy_one():
     assert "export failed 14 of 14 calls" in worker.verdict()
 
 
+@pytest.mark.parametrize(("waited", "period"), [(1, "after a reload"), (301, "within 5 minutes")])
+def test_a_trip_gives_the_figures_that_were_judged_and_their_period(waited, period):
+    worker = Worker()
+    worker.reload()
+    worker.now += waited
+    worker.calls(600, "old")
+    worker.calls(89, caller="busy")
+    worker.calls(88)
+    worker.calls(4, ending="refused", caller="busy")
+    worker.calls(12, ending="refused")
+    assert worker.status()["guard"]["tripped"].startswith(
+        f"t failed 16 of 193 calls {period}, or 12 of 100 (12%) without the caller with the most errors, "
+    )
+
+
 def test_errors_that_are_spread_over_many_tools_add_up():
     worker = Worker()
     for number in range(60):

@@ -122,6 +122,7 @@ async def test_what_clients_and_servers_chose_stays_text_even_on_a_phone(browser
         assert {id: (await tab.inner_text(f"#{id}")).count(markup) for id in shown} == shown
         assert await tab.locator("img").count() == 0
         assert "The guard has tripped" in await tab.inner_text("#split")
+        assert "Modern clients still reach new" in await tab.inner_text("#split")
         assert await tab.evaluate("document.documentElement.scrollWidth") == 390
 
 

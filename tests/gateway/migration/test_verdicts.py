@@ -80,6 +80,35 @@ def test_a_tool_that_fails_one_call_in_ten_gets_no_yes_even_within_the_margin():
     assert (worker.tripped, worker.verdict()[:4]) == (False, "wait")
 
 
+def test_errors_beyond_chance_but_within_the_margin_are_not_called_chance():
+    worker = Worker()
+    worker.calls(600, "old")
+    worker.calls(276)
+    worker.calls(47, caller="busy")
+    worker.calls(49, ending="refused", caller="busy")
+    worker.calls(24, ending="refused")
+    assert worker.verdict() == (
+        "wait: On the modern server, t failed 73 of 396 calls, or 24 of 300 (8%) without the caller with the "
+        "most errors, against 0% on the legacy server, most often with “Broken”. That is too many for "
+        "chance, though within the guard's margin of 10 points."
+    )
+    assert "count for 5 minutes" in worker.status()["raise_weight"]["next"]
+
+
+@pytest.mark.parametrize("lift", [False, True])
+def test_a_trip_and_a_rollback_say_if_modern_clients_are_left_behind(lift, caplog):
+    def warnings():
+        verdict = worker.status()["raise_weight"]
+        return "Modern clients still reach it" in verdict["next"], "lift = true on old" in verdict["next"]
+
+    worker = Worker(lift=lift)
+    worker.calls(60, ending="failed")
+    assert warnings() == (not lift, not lift)
+    assert ("modern clients are not moved" in caplog.text) != lift
+    worker.reload(0, lift=lift)
+    assert warnings() == (not lift, not lift)
+
+
 def test_errors_that_only_one_caller_has_had_wait_for_another():
     worker = Worker()
     worker.calls(100)
