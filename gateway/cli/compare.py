@@ -29,7 +29,13 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, allow_dash=True, path_type=P
     "--write-scenario", "starter", type=_OUTPUT, metavar="FILE", help="Write a step for every tool."
 )
 @click.option("--ignore", metavar="PATH", multiple=True, help="A JSON path to leave out, such as '$..id'.")
-@click.option("--repeats", type=click.IntRange(2, 10_000), default=30, show_default=True, help="Runs a step.")
+@click.option(
+    "--repeats",
+    type=click.IntRange(2, 10_000),
+    default=30,
+    show_default=True,
+    help="Runs a step; 2 is a quick check of behaviour.",
+)
 @click.option(
     "--seconds",
     type=click.FloatRange(0, 86_400, min_open=True),

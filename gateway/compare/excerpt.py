@@ -25,7 +25,7 @@ Excerpt = list[ExcerptPiece]
 
 
 def excerpts(difference: Difference, limit: int) -> tuple[Excerpt, Excerpt]:
-    """A's value and B's. A text keeps the surroundings of each change; other values keep their start."""
+    """A's value and B's. A text over `limit` keeps what surrounds each change; others keep their start."""
     a, b = difference.a, difference.b
     if isinstance(a, str) and isinstance(b, str):
         old, new = tokens(a), tokens(b)
@@ -57,16 +57,18 @@ def _joined(found: Sequence[TextChange], old: Sequence[str]) -> list[TextChange]
 
 
 def _marked(words: Sequence[str], places: Sequence[slice], limit: int) -> Excerpt:
-    shown = places[: limit // _CHARACTERS_A_CHANGE]
+    fits = sum(map(len, words)) <= limit
+    shown = places if fits else places[: limit // _CHARACTERS_A_CHANGE]
+    context, changed = (limit, limit) if fits else (_CONTEXT, limit // len(shown))
     pieces, position = [ExcerptPiece('"')], 0
     for place in shown:
         steady = "".join(words[position : place.start])
-        pieces.append(ExcerptPiece(_shortened(steady, _CONTEXT if position else 0, _CONTEXT)))
-        pieces.append(ExcerptPiece(_shortened("".join(words[place]), limit // len(shown), 0), marked=True))
+        pieces.append(ExcerptPiece(_shortened(steady, context if position else 0, context)))
+        pieces.append(ExcerptPiece(_shortened("".join(words[place]), changed, 0), marked=True))
         position = place.stop
     hidden = len(places) - len(shown)
     rest = words[position : places[len(shown)].start] if hidden else words[position:]
-    ending = _shortened("".join(rest), _CONTEXT, 0)
+    ending = _shortened("".join(rest), context, 0)
     return [*pieces, ExcerptPiece(f'{ending}" and {hidden} more' if hidden else f'{ending}"')]
 
 

@@ -141,10 +141,10 @@ class ComparisonFindings(Struct):
         """Sentences on what the verdict does not cover, and how to cover it."""
         gaps = []
         if self.tools_only_failing:
-            names = _some(self.tools_only_failing, names_shown)
+            names = some_of(self.tools_only_failing, names_shown)
             gaps.append(f"Failed in both arms, so only errors were compared: {names}. Check the arguments.")
         if self.tools_not_called:
-            gaps.append(f"Not called: {_some(self.tools_not_called, names_shown)}.")
+            gaps.append(f"Not called: {some_of(self.tools_not_called, names_shown)}.")
         if self.steps_switched_off:
             steps = counted(self.steps_switched_off, "step")
             gaps.append(
@@ -168,6 +168,6 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _some(names: list[str], shown: int) -> str:
+def some_of(names: list[str], shown: int) -> str:
     more = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(map(printable, names[:shown])) + more

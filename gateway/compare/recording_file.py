@@ -75,7 +75,10 @@ class RecordingFile:
                 self._note(self._steps_in(stored[len(self._content) :]))
                 self._content = stored
                 return
-        steps = self._steps_in(stored)
+        try:
+            steps = self._steps_in(stored)
+        except CannotRun as problem:
+            raise CannotRun(f"it is not a recording. Name another file, or mend it ({problem})") from None
         self._identities.clear()
         self._per_tool.clear()
         self.is_full = False

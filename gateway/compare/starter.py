@@ -2,11 +2,18 @@
 
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import UNSET
 
-from gateway.compare.scenario import Catalogue, Step, derive_steps, offered_value, read_only_tools
+from gateway.compare.scenario import (
+    Catalogue,
+    Step,
+    derive_steps,
+    offered_value,
+    read_only_tools,
+    vouched_tools,
+)
 from gateway.compare.scenario_text import step_text
 
 _HEADING = """\
@@ -19,7 +26,10 @@ roots = []
 # Compare the lists of tools, prompts, resources and templates first.
 lists = true
 """
-_MAY_WRITE = "Switched off: not every arm marks this tool readOnlyHint, so it may write."
+_CAUTIONS = {
+    False: "Switched off: this tool may write.",
+    "if read-only": "Only one arm marks this tool readOnlyHint. The step runs as long as one does.",
+}
 _VALUES_A_TOOL = 200
 _DEPTH = 8
 """A sketch's values and depth are limited, since a schema may refer to itself."""
@@ -34,19 +44,22 @@ _BY_FORMAT = {
 
 
 def starter_scenario(a: Catalogue, b: Catalogue) -> str:
-    read_only = read_only_tools(a, b)
+    read_only, vouched = read_only_tools(a, b), vouched_tools(a, b)
     tools = {str(tool.get("name")): tool for catalogue in (a, b) for tool in catalogue.get("tools", ())}
-    calls = [_tool_step(name, tool, name in read_only) for name, tool in tools.items()]
+    calls = [
+        _tool_step(name, tool, "if read-only" if name in vouched - read_only else name in read_only)
+        for name, tool in tools.items()
+    ]
     reads = [step_text(step) for step in derive_steps(a, frozenset())]
     return "".join([_HEADING, *calls, *reads])
 
 
-def _tool_step(name: str, tool: dict[str, Any], read_only: bool) -> str:
+def _tool_step(name: str, tool: dict[str, Any], enabled: bool | Literal["if read-only"]) -> str:
     schema = _object(tool.get("inputSchema"))
     sketch = _ArgumentSketch(schema).value(schema, name)
-    step = Step(tool=name, arguments=_object(sketch), enabled=read_only)
+    step = Step(tool=name, arguments=_object(sketch), enabled=enabled)
     about = str(tool.get("description") or tool.get("title") or "").strip() or name
-    return step_text(step, [about, *_argument_notes(schema), *(() if read_only else (_MAY_WRITE,))])
+    return step_text(step, [about, *_argument_notes(schema), *filter(None, [_CAUTIONS.get(enabled)])])
 
 
 def _argument_notes(schema: dict[str, Any]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from time import monotonic
 
 from rich import box, progress
 from rich.console import Console
@@ -11,10 +12,13 @@ from rich.text import Text
 
 from gateway.compare.caption import printable
 from gateway.compare.excerpt import Excerpt, excerpts
-from gateway.compare.findings import KINDS, ComparisonFindings, StepFindings
+from gateway.compare.findings import KINDS, ComparisonFindings, StepFindings, some_of
+from gateway.compare.grouping import grouped
 from gateway.compare.study import ReportProgress
 
 _REDRAWS = 50
+_LINE_SECONDS = 15
+"""A pipe can show no bar, so it gets a line of progress this often."""
 _SHOWN_A_STEP = 10
 _VALUE_CHARACTERS = 240
 _TOOLS_NAMED = 8
@@ -33,9 +37,13 @@ def progress_bar() -> Iterator[ReportProgress]:
     with progress.Progress(
         *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
     ) as bar:
-        task = bar.add_task("")
+        task, last_line = bar.add_task(""), monotonic()
 
         def advance(doing: str, done: int, total: int) -> None:
+            nonlocal last_line
+            if bar.disable and monotonic() - last_line >= _LINE_SECONDS:
+                last_line = monotonic()
+                console.print(Text(f"{done} of {total} runs done, now: {printable(doing)}"))
             due = done * _REDRAWS // total != (done - 1) * _REDRAWS // total
             bar.update(task, description=printable(doing), completed=done, total=total, refresh=due)
 
@@ -114,8 +122,11 @@ def _marked(excerpt: Excerpt, brackets: str, style: str) -> Text:
 def _show_differences(step: StepFindings, console: Console) -> None:
     console.print()
     console.print(Text.assemble((printable(step.name), "bold"), f"  {step.failure_rates}".rstrip()))
-    for difference in step.differences[:_SHOWN_A_STEP]:
+    groups = grouped(step.differences)
+    for difference, other_tools in groups[:_SHOWN_A_STEP]:
         console.print(Text.assemble("  ", (printable(difference.path), "red"), f"  {KINDS[difference.kind]}"))
+        if other_tools:
+            console.print(Text(f"    also in {some_of(other_tools, _TOOLS_NAMED)}", "dim"))
         for path in difference.also_at:
             console.print(Text(f"    also at {printable(path)}", "dim"))
         values = Table.grid(padding=(0, 1))
@@ -125,5 +136,5 @@ def _show_differences(step: StepFindings, console: Console) -> None:
         values.add_row(Text("A", "yellow"), _marked(a, "[-{}-]", "bold yellow"))
         values.add_row(Text("B", "cyan"), _marked(b, "[+{}+]", "bold cyan"))
         console.print(Padding(values, (0, 0, 0, 4), expand=False))
-    if (rest := len(step.differences) - _SHOWN_A_STEP) > 0:
+    if rest := sum(1 + len(it.other_tools) for it in groups[_SHOWN_A_STEP:]):
         console.print(f"  and {rest} more, in --json and --html", style="dim")

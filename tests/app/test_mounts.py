@@ -249,6 +249,9 @@ async def test_serve_and_check_take_a_clients_file_and_name_each_mount(tmp_path)
             await gateway.logged("the old settings stay: server 'New One'")
             async with connect(gateway.url) as client:
                 assert await client.request("ping").result() == {}
+            file.write_text(json.dumps({"mcpServers": entries}))
+            gateway.signal(signal.SIGHUP)
+            await gateway.logged("no longer serving /old/mcp")
             file.write_text(whole)
         code, output, _ = await run(ERAGATE, "check", "--servers", file, env=secret)
     rows = [line.split()[:3] for line in output.partition("\nServers\n")[2].splitlines()]

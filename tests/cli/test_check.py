@@ -115,6 +115,14 @@ async def test_a_wrong_path_is_not_taken_for_a_legacy_server_and_a_real_one_is_l
     assert [each.kind for each in old.received] == ["server/discover", "initialize", "DELETE"]
 
 
+async def test_the_last_table_names_an_upstream_by_its_mount_and_offers_lifting(check):
+    async with LegacyServer() as old, ScriptedServer() as new:
+        urls = {"crm.upstreams.old": old.url, "crm.upstreams.new": new.url, "git": old.url}
+        _, output = await check(settings="".join(f'[servers.{key}]\nurl = "{urls[key]}"\n' for key in urls))
+    assert re.findall(r"^  (\S+) +/\w+/mcp ", output, re.M) == ["crm.old", "crm.new", "git"]
+    assert re.search(r"/git/mcp +legacy .*--lift", output)
+
+
 async def test_with_lift_it_says_of_each_era_of_client_how_it_is_served(check):
     async with LegacyServer() as old:
         checking = asyncio.create_task(check("--lift", "--upstream", old.url))

@@ -1,5 +1,6 @@
 import json
 import socket
+import sys
 from itertools import count
 
 import pytest
@@ -25,7 +26,7 @@ def titles(side):
 
 async def test_with_no_arguments_both_eras_delete_the_same_note_from_fresh_data(tmp_path):
     status, output, errors = await compare("--json", tmp_path / "r.json", "--html", tmp_path / "r.html")
-    assert (status, errors) == (0, "")
+    assert (status, [line for line in errors.splitlines() if " runs done, now: " not in line]) == (0, [])
     assert "Same behaviour in 12 steps" in output
     assert "Same behaviour in 12 steps" in (tmp_path / "r.html").read_text(encoding="utf-8")
     report = json.loads((tmp_path / "r.json").read_text(encoding="utf-8"))
@@ -105,6 +106,13 @@ async def test_a_server_that_is_down_is_status_2():
         status, output, errors = await compare("--upstream", url)
     assert (status, output) == (2, "")
     assert errors.startswith(f"eragate: Arm B ({url}, direct), connecting: the connection failed")
+
+
+async def test_a_command_is_named_by_what_it_runs_and_without_its_secret():
+    command = f"'{sys.executable}' -m no_such_shop --key s3cret"
+    status, _, errors = await compare("--a-command", command, "--b-command", command)
+    assert (status, "s3cret" in errors) == (2, False)
+    assert f"Arm B ({sys.executable} -m no_such_shop ..., on stdio)" in errors
 
 
 async def test_a_version_that_the_server_lacks_is_status_2():

@@ -16,6 +16,7 @@ from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
 from adapters.legacy.reshape.versions import MCP_2025_11_25, REVISIONS
+from gateway.app.commands.check.location import location_of
 from gateway.app.commands.client_wires import ChildWire, legacy_client, probe_child
 from gateway.app.commands.event_loop import run
 from gateway.app.commands.loopback_servers import gateway_to, modern_server
@@ -28,7 +29,7 @@ from gateway.compare.scenario import NOTES_SCENARIO, Scenario, read_scenario
 from gateway.compare.study import study
 from gateway.protocol.envelope import MODERN_VERSION
 from gateway.protocol.jsonrpc import encode
-from gateway.settings.models import CannotRun, HeaderName, Notes, check_url, read_secret
+from gateway.settings.models import CannotRun, HeaderName, Notes, UpstreamSettings, check_url, read_secret
 from gateway.upstream.child import Command
 
 VERSIONS = (*REVISIONS, MODERN_VERSION)
@@ -181,7 +182,7 @@ async def _command_target(
     label: str, command: Command, options: ArmOptions, asked: ComparisonOptions
 ) -> ArmTarget:
     # An argument may hold a key, and reports are passed around.
-    description = f"{Path(command.argv[0]).name}, on stdio"
+    description = f"{location_of(UpstreamSettings.model_construct(command=command.argv))}, on stdio"
     try:
         is_legacy = options.version is None and await probe_child(command, asked.seconds) == "legacy"
     except CannotRun as problem:

@@ -202,7 +202,7 @@ async def test_a_recording_is_continued_with_its_edits_and_without_duplicates(fi
 @pytest.mark.parametrize("content", ["listen = 8080", "steps = [{ tool = 't' }]", "[[steps"])
 def test_a_file_that_cannot_take_steps_is_refused_and_left_alone(file, content):
     file.write_text(content)
-    with pytest.raises(CannotRun, match=r"Cannot record to .*day\.toml"):
+    with pytest.raises(CannotRun, match=r"Cannot record to .*day\.toml: it is not a recording"):
         CallRecorder(file)
     assert file.read_text() == content
 

@@ -31,11 +31,19 @@ def test_any_step_is_read_back_as_it_was_written(words, values):
     assert steps_of(step_text(step, [words])) == (step,)
 
 
-def test_every_tool_of_either_arm_gets_a_step_and_only_those_that_both_call_read_only_are_on():
-    a = {"tools": [tool("read") | READ_ONLY, tool("disputed") | READ_ONLY, tool("old") | READ_ONLY]}
-    b = {"tools": [tool("read") | READ_ONLY, tool("disputed"), tool("new")]}
+def test_every_tool_of_either_arm_gets_a_step_and_the_hints_say_whether_it_is_on():
+    writes = {"annotations": {"readOnlyHint": False}}
+    a = {"tools": [tool("read") | READ_ONLY, tool("disputed") | READ_ONLY, tool("ported")]}
+    b = {
+        "tools": [
+            tool("read") | READ_ONLY,
+            tool("disputed") | writes,
+            tool("ported") | READ_ONLY,
+            tool("new"),
+        ]
+    }
     found = {step.tool: step.enabled for step in steps_of(starter_scenario(a, b))}
-    assert found == {"read": True, "disputed": False, "old": False, "new": False}
+    assert found == {"read": True, "disputed": False, "ported": "if read-only", "new": False}
 
 
 def test_sketched_arguments_fit_their_schema():

@@ -402,6 +402,30 @@ async def hostile_findings():
     return await compare(server("plain"), server(HOSTILE))
 
 
+async def test_a_difference_that_many_tools_share_is_shown_once_and_after_a_rare_one():
+    names = [f"t{number:02}" for number in range(12)]
+    sentence = "Shows the contents of a commit, with its author, its date and its message, as {} text"
+    old = [*map(tool, names), tool("zz") | {"description": sentence.format("plain")}]
+    hints = {"annotations": {"destructiveHint": False}}
+    new = [*(tool(name) | hints for name in names), tool("zz") | {"description": sentence.format("rich")}]
+    findings = await compare(shop(old), shop(new), repeats=2)
+    output = printed(findings)
+    assert re.findall(r"\$\.tools\S+", output) == ["$.tools.zz.description", "$.tools.t00.annotations"]
+    assert "also in t01, t02, t03, t04, t05, t06, t07, t08 and 3 more" in output
+    assert sentence.format("[+rich+]") in output
+    assert len(findings.steps[0].differences) == 13
+
+
+def test_a_pipe_gets_a_line_of_progress_now_and_then(monkeypatch, capsys):
+    now = 0
+    monkeypatch.setattr(terminal, "monotonic", lambda: now)
+    with terminal.progress_bar() as advance:
+        for done in range(4):
+            now = 10 * done
+            advance("[b]stock", done, 4)
+    assert capsys.readouterr().err == "2 of 4 runs done, now: [b]stock\n"
+
+
 async def test_server_text_stays_text_in_the_terminal():
     output = printed(await hostile_findings())
     assert "[red]{{7*7}}" in output

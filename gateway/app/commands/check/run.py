@@ -31,7 +31,7 @@ START_SECONDS = 60
 
 _NEXT_STEP = {
     "modern": "nothing: clients of both eras are served",
-    "legacy": "port it; until then only clients that can initialize are served",
+    "legacy": "to serve 2026-07-28 clients too, give --lift or port it",
     None: "mend the problem above",
 }
 
@@ -62,8 +62,9 @@ def _report_eras(eras: dict[str, dict[str, str | None]], served: Served, report:
             is_migrating = era == "legacy" and "modern" in upstreams.values()
             step = "move its weight to the modern upstream" if is_migrating else _NEXT_STEP[era]
             if era == "legacy" and not is_migrating and served.settings.mounts()[mount].upstreams[name].lift:
-                step = "port it; until then clients of both eras are served"
-            rows.append((name, mount_path(mount) + MCP_PATH, era or "unknown", step))
+                step = "nothing: it is lifted, so clients of both eras are served"
+            label = name if mount in ("", name) else f"{mount}.{name}"
+            rows.append((label, mount_path(mount) + MCP_PATH, era or "unknown", step))
     rows += [(name, "", "not served", "mend the problem above") for name in served.failed]
     rows += [(name, "", "skipped", reason) for name, reason in served.skipped.items()]
     widths = [max(len(row[column]) for row in rows) for column in range(3)]

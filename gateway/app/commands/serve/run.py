@@ -39,6 +39,9 @@ async def serve(served: Served, read_again: Callable[[], Served]) -> None:
                 served.log()
                 earlier, mounts = mounts, list(served.settings.mounts())
                 _announce(gateway, [name for name in mounts if name not in earlier])
+                for name in earlier:
+                    if name not in mounts:
+                        log.info("no longer serving %s", mount_path(name) + MCP_PATH)
                 log.info("Reloaded the settings")
         log.info("Draining; another signal stops at once")
         await first_of(gateway.drain(), until_stop_signal(received))
