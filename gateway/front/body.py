@@ -33,8 +33,14 @@ async def read_body(request: web.Request, limits: Limits, skim: bool = False) ->
         body = _inflate(body, coding.strip().lower(), limit)
     if len(body) > limit:
         raise _too_large(body if skim else b"", limit)
-    if len(body) >= SMALL_BYTES and not _has_room(request, len(body)):
-        raise _no_room(request, ends(body) if skim else b"")
+    if len(body) >= SMALL_BYTES:
+        hold = account_of(request).hold()
+        # An inflated body must not wait uncounted: it can be a thousand times what its connection buffers.
+        if not (hold.cover(len(body)) if coding else await hold.claim(len(body))):
+            raise _no_room(request, ends(body) if skim else b"")
+        # A call's arguments are counted once more, at a point where it cannot wait for others to give way.
+        await hold.claim(2 * len(body))
+        hold.shrink(len(body))
     return body
 
 
@@ -43,7 +49,9 @@ async def _read_rest(request: web.Request, limits: Limits, skim: bool) -> bytes:
     size, limit, announced = 0, limits.message_bytes, request.content_length or 0
     try:
         async with asyncio.timeout(limits.client_seconds):
-            while (fits := max(size, announced) <= limit) and _has_room(request, max(size, announced)):
+            while (fits := max(size, announced) <= limit) and await _finds_room(
+                request, max(size, announced)
+            ):
                 if not (chunk := await request.content.readany()):
                     return b"".join(chunks)
                 chunks.append(chunk)
@@ -59,8 +67,8 @@ async def _read_rest(request: web.Request, limits: Limits, skim: bool) -> bytes:
         raise Refusal(400, "The body is cut short or wrongly framed") from None
 
 
-def _has_room(request: web.Request, size: int) -> bool:
-    return size < SMALL_BYTES or account_of(request).hold().cover(size)
+async def _finds_room(request: web.Request, size: int) -> bool:
+    return size < SMALL_BYTES or await account_of(request).hold().claim(size)
 
 
 def _no_room(request: web.Request, kept: bytes) -> Malformed | Refusal:

@@ -1,9 +1,7 @@
 """What every HTTP endpoint answers with: a refusal, JSON or an event stream."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from functools import lru_cache
 
 from aiohttp import web
@@ -11,6 +9,7 @@ from aiohttp.abc import AbstractStreamWriter
 
 from gateway.aiohttp_internals import HeadFirstResponse, HeadWithBodyResponse, is_writing_paused
 from gateway.front.connections import account_of
+from gateway.front.delivery import Delivery, cut_off
 from gateway.front.failures import is_reported
 from gateway.protocol.errors import INVALID_REQUEST, error
 from gateway.protocol.headers import EVENT_STREAM, JSON
@@ -20,8 +19,6 @@ from gateway.telemetry.causes import Failure
 from gateway.upstream.rejections import without_quote
 from gateway.upstream.seam import Caller, Challenge
 
-log = logging.getLogger("eragate")
-
 Endpoint = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
 
 _BUFFERED_BYTES = 1 << 15
@@ -30,7 +27,6 @@ _PIECE_BYTES = 4 << 20
 """A large message is written in pieces, since aiohttp copies each to frame it."""
 _TLS_PIECE_BYTES = 1 << 20
 """TLS takes one write of any size without waiting, and notices a stalled reader only at the next."""
-_STALLED = "that did not take a message within limits.client_seconds"
 _STREAM_HEADERS = {
     "Content-Type": EVENT_STREAM,
     "Cache-Control": "no-cache, no-transform",
@@ -74,33 +70,48 @@ class _TimedResponse(HeadFirstResponse):
 
     seconds: float
     hold: Hold | None
-    _transport: asyncio.Transport | None = None
+    _request: web.BaseRequest
 
     async def prepare(self, request: web.BaseRequest) -> AbstractStreamWriter | None:
-        self._transport = request.transport
+        self._request = request
         return await super().prepare(request)
 
     async def write_eof(self, data: bytes = b"") -> None:
         if isinstance(self.body, bytes):
-            with self.hold or nullcontext():
-                await _write_in_time(self._transport, self, self.body, self.seconds, last=True)
+            deliveries = [Delivery(self.hold, self._request.transport)] if self.hold else []
+            try:
+                await _write_in_time(self._request, self, self.body, self.seconds, deliveries, last=True)
+            finally:
+                for delivery in deliveries:
+                    delivery.end()
 
 
 async def _write_in_time(
-    transport: asyncio.Transport | None, response: web.StreamResponse, data: bytes, seconds: float, last: bool
+    request: web.BaseRequest,
+    response: web.StreamResponse,
+    data: bytes,
+    seconds: float,
+    deliveries: Collection[Delivery],
+    last: bool,
 ) -> bool:
-    """Write `data` within `seconds`. False if the client was too slow, and has been cut off."""
+    """Write `data` within `seconds`. False if the client was too slow, and has been cut off.
+
+    `deliveries` are the large messages that wait for this client, in `data` or behind it.
+    """
+    transport = request.transport
     piece = _TLS_PIECE_BYTES if transport and transport.get_extra_info("sslcontext") else _PIECE_BYTES
     starts = range(0, len(data) or 1, piece)
     try:
         async with asyncio.timeout(seconds):
             for start in starts[:-1]:
                 await response.write(memoryview(data)[start : start + piece])
+                for delivery in deliveries:
+                    delivery.note_progress()
             rest = data[starts[-1] :]
             # A `Response`'s own `write_eof` would send its whole body.
             await (web.StreamResponse.write_eof(response, rest) if last else response.write(rest))
     except TimeoutError:
-        cut_off(transport)
+        cut_off(transport, account_of(request))
         return False
     return True
 
@@ -146,16 +157,10 @@ def accepted_types(accept: str) -> tuple[bool, bool]:
     )
 
 
-def cut_off(transport: asyncio.Transport | None, why: str = _STALLED) -> None:
-    if transport and not transport.is_closing():
-        log.warning("Cut off a client %s", why)
-        transport.abort()
-
-
 class EventStream:
     """An SSE response that any task may write to. A reader that is gone or stalled is cut off."""
 
-    __slots__ = ("_backlog", "_request", "_seconds", "alive", "response")
+    __slots__ = ("_backlog", "_deliveries", "_request", "_seconds", "alive", "response")
 
     def __init__(self, request: web.Request, seconds: float) -> None:
         self.response = HeadWithBodyResponse(headers=_STREAM_HEADERS)
@@ -167,6 +172,7 @@ class EventStream:
         self._seconds = seconds
         self._backlog: asyncio.Task[None] | None = None
         """The newest of the writes that may have to wait for the reader."""
+        self._deliveries: list[Delivery] = []
 
     async def write(self, frames: bytes, last: bool = False) -> None:
         """Send the frames. Cancelling this ends only the wait: they still go out, in their turn."""
@@ -191,12 +197,18 @@ class EventStream:
         before = hold.size if hold else 0
         if hold and not hold.fits(len(frames)):
             self.alive = False
-            cut_off(self._request.transport, "whose message had no room in limits.buffer_bytes")
+            cut_off(self._request.transport, hold.account, "whose message had no room in limits.buffer_bytes")
             return
         self._backlog = asyncio.create_task(self._write_after(self._backlog, frames, last))
         if hold:
-            hold.keep()
-            self._backlog.add_done_callback(lambda _: hold.release(down_to=before))
+            self._deliveries.append(delivery := Delivery(hold, self._request.transport))
+            self._backlog.add_done_callback(lambda _: self._end(delivery, before))
+
+    def _end(self, delivery: Delivery, down_to: int) -> None:
+        self._deliveries.remove(delivery)
+        delivery.end(down_to)
+        for behind in self._deliveries:
+            behind.note_progress()
 
     def _has_room(self, transport: asyncio.Transport, size: int) -> bool:
         pending = transport.get_write_buffer_size()
@@ -206,7 +218,9 @@ class EventStream:
         try:
             if previous:
                 await previous
-            if not await _write_in_time(self._request.transport, self.response, frames, self._seconds, last):
+            if not await _write_in_time(
+                self._request, self.response, frames, self._seconds, self._deliveries, last
+            ):
                 self.alive = False
         except ConnectionError:
             self.alive = False

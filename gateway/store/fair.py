@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gateway.shares.ledger import Standing, ceiling
+from gateway.shares.shortages import ShortageLog
 from gateway.store.base import SESSION, CurrentLimits, Event, Scarce, StoreFull, StoreWatcher
-from gateway.store.evictions import EvictionLog
 
 CANDIDATES = 16
 ROUNDS = 8
@@ -66,7 +66,7 @@ class FairStore(ABC):
 
     def __init__(self, limits: CurrentLimits) -> None:
         self._limits = limits
-        self._evictions = EvictionLog()
+        self._evictions = ShortageLog()
 
     @abstractmethod
     async def _save(self, write: Write) -> bool: ...
@@ -122,13 +122,13 @@ class FairStore(ABC):
                     wanted -= spare.size
             if calls:
                 await self._discard(calls)
-                self._evictions.add(full, "finished calls", len(calls))
+                self._evictions.add(str(full), "Evicted finished calls", len(calls))
                 return True
         sessions = await self._oldest(giver, sessions=True) if takes else []
         has_evicted = False
         for spare in sessions:
             if wanted > 0 and await self._watcher.evict(spare.session):
-                self._evictions.add(full, "idle sessions", 1)
+                self._evictions.add(str(full), "Evicted idle sessions")
                 has_evicted = True
                 wanted -= 1 if scarce == "sessions" else spare.size
         # Sessions in use have gone to the back, so a full list may have idle ones behind it.

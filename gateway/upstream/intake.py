@@ -12,13 +12,13 @@ WAIT_SECONDS = 600
 class Intake:
     """The bytes of the message that one reply is bringing. With no room for them, reading pauses."""
 
-    __slots__ = ("_account", "_before", "_is_whole", "_silence", "_size")
+    __slots__ = ("_account", "_before", "_has_paused", "_is_whole", "_silence", "_size")
 
     def __init__(self, account: Account, silence: SilenceLimit | None) -> None:
         self._account = account
         self._silence = silence
         self._size = 0
-        self._is_whole = False
+        self._is_whole = self._has_paused = False
         self._before: int | None = None
         """What the task held before this message, once the message is large enough to count."""
 
@@ -42,6 +42,9 @@ class Intake:
             self._before = hold.size
         if hold.cover(self._size, may_overdraw=True):
             return
+        if not self._has_paused:
+            self._has_paused = True
+            self._account.budget.note_pause()
         if self._silence:
             self._silence.pause()
         try:

@@ -1,13 +1,14 @@
 """What each of two callers sees when a limit runs short."""
 
 import asyncio
+import re
 from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 from yarl import URL
 
 from tests.faults.deployment import Server, ask, replicas, settings_file
-from tests.faults.transports import initialize
+from tests.faults.transports import http_client, initialize, joined
 from tests.gateway.front.harness import ModernClient, bearer
 from tests.support.peers import program
 from tests.support.processes import ERAGATE, server_process
@@ -192,3 +193,53 @@ async def test_in_forward_mode_a_token_that_the_server_proves_earns_a_share(serv
             alice.call("manual")
             await server.next("tools/call")
         await eventually(lambda: is_served(bob), "Bob to get a share of his own")
+
+
+LARGE = text("x" * 8_000_000)
+"""More than a connection's buffers take from a client that does not read."""
+TIGHT = "message_bytes = 9_000_000, buffer_bytes = 36_000_000, client_seconds = 600"
+
+
+@asynccontextmanager
+async def leaving_results_unread(gateway, server, kind):
+    """Bob asks for eight large results, which is twice the budget, and reads none."""
+    async with AsyncExitStack() as stack:
+        if kind in ("http+sse", "websocket"):
+            gateway.ws_url = re.search(r"ws://\S+", gateway.process.log)[0]
+            for _ in range(8):
+                bob = await stack.enter_async_context(joined(kind, gateway, BOB))
+                bob.transport.pause_reading()
+                await bob.call("manual")
+        else:
+            bob = await stack.enter_async_context(connect(gateway.url, headers=BOB))
+            http = await stack.enter_async_context(http_client(BOB | {"Mcp-Session-Id": bob.session_id}))
+            for id in range(8):
+                params = {"name": "manual", "_meta": {"progressToken": id}}
+                message = {"jsonrpc": "2.0", "id": f"unread {id}", "method": "tools/call", "params": params}
+                posting = http.post(gateway.url, json=message, headers={"Accept": kind})
+                stack.callback(asyncio.ensure_future(posting).cancel)
+        for exchange in [await server.next("tools/call") for _ in range(8)]:
+            if kind == "text/event-stream":
+                await exchange.progress(1)
+            exchange.result(LARGE)
+        await gateway.process.logged("most of them for user 'bob'. Paused reading replies from a server")
+        yield
+
+
+@pytest.mark.parametrize("kind", ["application/json", "text/event-stream", "http+sse", "websocket"])
+async def test_a_caller_who_leaves_results_unread_gives_way_to_one_within_its_share(serving, server, kind):
+    async with (
+        serving(TIGHT, more=f'listen_ws = "127.0.0.1:0"\n{TOKENS}') as [gateway],
+        connect(gateway.url, headers=ALICE) as alice,
+    ):
+        await gateway.process.logged("listening on ws")
+        async with leaving_results_unread(gateway, server, kind):
+            calls = [alice.call("manual") for _ in range(2)]
+            for exchange in [await server.next("tools/call") for _ in calls]:
+                exchange.result(LARGE)
+            assert await alice.call("plain", {"key": "k", "pad": "x" * 500_000}).result() == text("k")
+            assert [await call.result() == LARGE for call in calls] == [True, True]
+            await gateway.process.logged(
+                "its room in limits.buffer_bytes (user 'bob', connected from 127.0.0.1)"
+            )
+            assert "(user 'alice'" not in gateway.process.log

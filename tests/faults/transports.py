@@ -178,7 +178,7 @@ async def over_http_sse(url, headers=None):
         _background() as spawn,
     ):
         stream.raise_for_status()
-        incoming = events(stream)
+        incoming, peer.transport = events(stream), stream.connection.transport
         endpoint = URL(url).join(URL((await anext(incoming)).decode()))
         spawn(peer.follow_to_the_end(incoming))
         yield peer
@@ -198,7 +198,7 @@ async def over_websocket(url, headers=None):
         websockets.connect(url, subprotocols=["mcp"], additional_headers=headers, **plain) as socket,
         _background() as spawn,
     ):
-        peer.write = socket.send
+        peer.write, peer.transport = socket.send, socket.transport
         spawn(peer.follow_to_the_end(socket))
         yield peer
 

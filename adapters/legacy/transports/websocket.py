@@ -23,12 +23,14 @@ from adapters.legacy.transports import dispatch
 from adapters.legacy.transports.connection import ClientConnection
 from adapters.legacy.transports.websocket_limits import CLOSE_SECONDS, LimitedConnection
 from gateway.front.auth.sites import MCP_PATH, mount_path, public_base
-from gateway.front.http import Refusal, challenge_response, cut_off
+from gateway.front.delivery import Delivery, cut_off
+from gateway.front.http import Refusal, challenge_response
 from gateway.front.listener import HEADER_BYTES
 from gateway.front.server import Front, warn_if_exposed
 from gateway.front.tls import renewing
 from gateway.protocol.jsonrpc import too_large
 from gateway.settings.models import Address, CannotRun
+from gateway.shares.budget import SMALL_BYTES
 from gateway.telemetry.refusals import http_refusal
 from gateway.upstream.seam import Caller, Challenge
 
@@ -140,13 +142,18 @@ class WebSockets:
         runtime, caller = self._sessions.runtime, self._callers.pop(connection)
 
         async def write(message: bytes) -> None:
+            is_large = len(message) >= SMALL_BYTES
+            delivery = Delivery(caller.account.hold(), connection.transport) if is_large else None
             try:
                 async with asyncio.timeout(runtime.settings().limits.client_seconds):
                     await connection.send(message, text=True)
             except ConnectionClosed:
                 return
             except TimeoutError:
-                cut_off(connection.transport)
+                cut_off(connection.transport, caller.account)
+            finally:
+                if delivery:
+                    delivery.end()
 
         def end_with_token() -> None:
             runtime.spawn(connection.close(CloseCode.POLICY_VIOLATION, _NO_LONGER_VALID))

@@ -10,7 +10,7 @@ from websockets.frames import DATA_OPCODES, CloseCode, Frame, Opcode
 from websockets.protocol import Event
 
 from gateway.front.connections import HEAD_BYTES, OpenConnections
-from gateway.front.http import cut_off
+from gateway.front.delivery import cut_off
 from gateway.shares.budget import SMALL_BYTES, UNCOUNTED, Account, Hold
 
 CLOSE_SECONDS = 1
@@ -84,7 +84,7 @@ class LimitedConnection(ServerConnection):
             # The library writes a pong however full the buffer is.
             self._unread_pongs = self._unread_pongs + 1 if self.paused else 0
             if self._unread_pongs > UNREAD_PONGS:
-                cut_off(self.transport, "that sends pings and reads nothing")
+                cut_off(self.transport, self.account, "that sends pings and reads nothing")
         super().process_event(event)
 
     def _counted_bytes(self) -> int:

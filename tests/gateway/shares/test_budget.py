@@ -37,3 +37,28 @@ async def test_an_overdraft_leaves_the_margin_to_others_and_a_cancelled_wait_lea
     full.release()
     await asyncio.wait([waiting])
     assert (budget.ledger.held, budget.waiting) == ({"bob": 100}, {})
+
+
+async def test_freed_room_and_the_overdraft_go_first_to_a_caller_within_its_share():
+    _, alice, bob = accounts(1000, "alice", "bob")
+    most, some, overdrawn = Hold(bob), Hold(bob), Hold(bob)
+    assert most.cover(900) and some.cover(100) and overdrawn.cover(50, may_overdraw=True)
+    earlier = asyncio.create_task(Hold(bob).wait_to_cover(50))
+    later = asyncio.create_task(Hold(alice).wait_to_cover(400))
+    await asyncio.sleep(0)
+    some.release()
+    assert not Hold(bob).cover(50)
+    overdrawn.release()
+    assert (await asyncio.wait([earlier, later], timeout=30))[1] == set()
+    assert alice.budget.overdrawn.account is alice
+
+
+async def test_only_as_many_stalled_clients_as_needed_are_cut_and_none_of_a_caller_within_its_share():
+    budget, alice, bob, carol = accounts(1000, "alice", "bob", "carol")
+    cut = []
+    for number, (account, size) in enumerate([(carol, 100), (bob, 300), (bob, 300), (bob, 300)]):
+        hold = Hold(account)
+        assert hold.cover(size)
+        budget.note_stall(lambda number=number: cut.append(number), hold)
+    assert not Hold(bob).cover(300) and not Hold(alice).cover(400) and cut == []
+    assert Hold(alice).cover(300) and cut == [1]

@@ -1,29 +1,27 @@
-"""The log of evictions. A full store evicts with almost every save, so repeats are only counted."""
+"""The log of what a shared limit has cost callers. A shortage lasts, so repeats are only counted."""
 
 import asyncio
 import logging
 from collections import Counter
-
-from gateway.store.base import StoreFull
 
 log = logging.getLogger("eragate")
 
 SUMMARY_SECONDS = 60
 
 
-class EvictionLog:
-    """Logs the first eviction of each kind at once, and its repeats as one line at the end of the period."""
+class ShortageLog:
+    """Logs the first measure of each kind at once, and its repeats as one line at the end of the period."""
 
     def __init__(self) -> None:
         self._repeats = Counter[tuple[str, str]]()
         self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, cause: StoreFull, kind: str, count: int) -> None:
-        if (key := (str(cause), kind)) in self._repeats:
+    def add(self, cause: str, measure: str, count: int = 1) -> None:
+        if (key := (cause, measure)) in self._repeats:
             self._repeats[key] += count
         else:
             self._repeats[key] = 0
-            log.warning("%s. Evicted %s: %d", *key, count)
+            log.warning("%s. %s: %d", *key, count)
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(SUMMARY_SECONDS, self.flush)
 
@@ -32,5 +30,5 @@ class EvictionLog:
             self._timer.cancel()
         for key, repeats in self._repeats.items():
             if repeats:
-                log.warning("%s. Evicted %s: %d more within %d s", *key, repeats, SUMMARY_SECONDS)
+                log.warning("%s. %s: %d more within %d s", *key, repeats, SUMMARY_SECONDS)
         self._repeats, self._timer = Counter(), None
