@@ -56,6 +56,9 @@ class Budget:
         self.owed = {granted for granted, wait in waits if wait.hold.is_within_share(wait.size)}
         for granted, (hold, size, may_overdraw) in sorted(waits, key=lambda each: each[0] not in self.owed):
             if hold.cover(size, may_overdraw):
+                if may_overdraw and granted in self.owed:
+                    # The rest of its result would otherwise wait again, behind the next stalled client.
+                    self.overdrawn = self.overdrawn or hold
                 granted.set_result(None)
                 self.owed.discard(granted)
 
