@@ -2,13 +2,15 @@
 
 import asyncio
 import re
+import socket
 from contextlib import AsyncExitStack, asynccontextmanager
 
+import aiohttp
 import pytest
 from yarl import URL
 
 from tests.faults.deployment import Server, ask, replicas, settings_file
-from tests.faults.transports import http_client, initialize, joined
+from tests.faults.transports import initialize, joined
 from tests.gateway.front.harness import ModernClient, bearer
 from tests.support.peers import program
 from tests.support.processes import ERAGATE, server_process
@@ -200,9 +202,17 @@ LARGE = text("x" * 8_000_000)
 TIGHT = "message_bytes = 9_000_000, buffer_bytes = 36_000_000, client_seconds = 600"
 
 
+def with_small_buffer(address):
+    """The system may otherwise grow a socket's buffer until it takes a whole result."""
+    made = socket.socket(*address[:3])
+    made.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    return made
+
+
 @asynccontextmanager
 async def leaving_results_unread(gateway, server, kind):
     """Bob asks for eight large results, which is twice the budget, and reads none."""
+    posts = []
     async with AsyncExitStack() as stack:
         if kind in ("http+sse", "websocket"):
             gateway.ws_url = re.search(r"ws://\S+", gateway.process.log)[0]
@@ -212,15 +222,23 @@ async def leaving_results_unread(gateway, server, kind):
                 await bob.call("manual")
         else:
             bob = await stack.enter_async_context(connect(gateway.url, headers=BOB))
-            http = await stack.enter_async_context(http_client(BOB | {"Mcp-Session-Id": bob.session_id}))
+            connector = aiohttp.TCPConnector(socket_factory=with_small_buffer)
+            http = aiohttp.ClientSession(
+                connector=connector, headers=BOB | {"Mcp-Session-Id": bob.session_id}
+            )
+            await stack.enter_async_context(http)
             for id in range(8):
                 params = {"name": "manual", "_meta": {"progressToken": id}}
                 message = {"jsonrpc": "2.0", "id": f"unread {id}", "method": "tools/call", "params": params}
                 posting = http.post(gateway.url, json=message, headers={"Accept": kind})
-                stack.callback(asyncio.ensure_future(posting).cancel)
-        for exchange in [await server.next("tools/call") for _ in range(8)]:
-            if kind == "text/event-stream":
+                posts.append(asyncio.ensure_future(posting))
+                stack.callback(posts[-1].cancel)
+        exchanges = [await server.next("tools/call") for _ in range(8)]
+        if kind == "text/event-stream":
+            for exchange in exchanges:
                 await exchange.progress(1)
+            await asyncio.gather(*posts)
+        for exchange in exchanges:
             exchange.result(LARGE)
         await gateway.process.logged("most of them for user 'bob'. Paused reading replies from a server")
         yield
