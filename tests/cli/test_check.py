@@ -194,6 +194,7 @@ async def test_it_says_which_identity_holds(check, more, words, sent):
     ("method", "answer", "words"),
     [
         ("server/discover", lambda exchange: exchange.http(401), "--token-env"),
+        ("server/discover", lambda exchange: exchange.http(401), "token_env or login = true"),
         (
             "server/discover",
             lambda exchange: exchange.http(502, "<h1>", content_type="text/html"),

@@ -136,6 +136,7 @@ async def _check_upstream(
     except Challenge as challenge:
         advice = "Give a token that it accepts with --token-env VARIABLE, or run eragate login URL"
         report.problem(f"{challenge}. {advice}")
+        report.line("For serve, give the upstream token_env or login = true, unless clients send a token.")
     except UpstreamFault as fault:
         report.problem(str(fault))
     finally:
@@ -150,7 +151,8 @@ async def _probe(server: Server, caller: Caller) -> str:
     try:
         return await asyncio.wait_for(server.probe(caller), START_SECONDS)
     except TimeoutError:
-        raise NotSent(f"The server answered nothing within {START_SECONDS} s") from None
+        hint = ". The command may not speak stdio: if it serves HTTP, give its URL" if server.children else ""
+        raise NotSent(f"The server answered nothing within {START_SECONDS} s{hint}") from None
 
 
 async def _check_legacy(

@@ -165,6 +165,13 @@ async def test_check_names_the_era_of_a_command_that_exits_on_the_probe(runs):
     assert (status, "era: legacy, up to 2025-11-25" in output) == (0, True)
 
 
+async def test_check_says_that_a_silent_command_may_not_speak_stdio():
+    hasty = "import gateway.app.commands.check.run as it; it.START_SECONDS = 0.1; "
+    hasty += "from gateway.cli.check import command; command()"
+    status, output, _ = await run(sys.executable, "-c", hasty, "--", "sh", "-c", "cat >/dev/null; :")
+    assert (status, "may not speak stdio" in output) == (1, True)
+
+
 async def test_check_shows_the_last_words_of_a_command_that_has_no_era():
     status, output, errors = await run(ERAGATE, "check", "--", sys.executable, "-c", "exit('No key')")
     assert (status, "exited with status 1" in output, "No key" in errors) == (1, True, True)
