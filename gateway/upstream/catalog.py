@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from contextlib import suppress
+from functools import partial
 
 import msgspec
 
@@ -14,6 +15,7 @@ from gateway.protocol.pages import next_cursor, pages
 from gateway.protocol.params import mirror
 from gateway.upstream.cache import ResultCache
 from gateway.upstream.context import lasting
+from gateway.upstream.retry import Retry, carries_answers
 from gateway.upstream.seam import Caller, Notify, NotSent, Request, Sending, UpstreamFault, ignore
 from gateway.upstream.tool_index import ListedTool, ToolIndex
 
@@ -26,8 +28,9 @@ RELIST_SECONDS = 2
 class ToolCatalog:
     """Finds tools in the cache, listing them if need be, and gives the gateway's calls their headers."""
 
-    def __init__(self, cache: ResultCache, max_pages: int, mirrors_params: bool) -> None:
+    def __init__(self, cache: ResultCache, retry: Retry, max_pages: int, mirrors_params: bool) -> None:
         self._cache = cache
+        self._retry = retry
         self._max_pages = max_pages
         self._mirrors_params = mirrors_params
         self._fetches = BackgroundTasks()
@@ -52,7 +55,7 @@ class ToolCatalog:
         index, params, sent = self._cache.tool_index(request.caller), request.params, request
         try:
             name = required(params, "name", str)
-            tool = index.get(name) or await self._find_missing(index, name, request.meta, request.caller)
+            tool = index.get(name) or await self._find_for_call(index, name, request)
             if tool and tool.mirrors and "arguments" in params:
                 arguments, headers = mirror(params["arguments"], tool.mirrors)
                 params = {**params, "arguments": arguments}
@@ -64,6 +67,11 @@ class ToolCatalog:
             # The cache has dropped the list. A server checks headers first, so the tool has not run.
             return await self._call(request, notify, may_repeat=False)
         return response
+
+    async def _find_for_call(self, index: ToolIndex, name: str, request: Request) -> ListedTool | None:
+        """A process that has restarted under a prompt has no list yet, and its server may be down too."""
+        find = partial(self._find_missing, index, name, request.meta, request.caller)
+        return await (self._retry.persist(request, find) if carries_answers(request) else find())
 
     async def _find_missing(
         self, index: ToolIndex, name: str, meta: Fields, caller: Caller

@@ -1,13 +1,16 @@
 """Retries of reads, and of requests that never left. A tool call that may have arrived is not repeated."""
 
 import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from gateway.backoff import Backoff
 from gateway.protocol.envelope import LIST_KEYS, LISTEN, MRTR_FIELDS
-from gateway.protocol.jsonrpc import Response
 from gateway.settings.models import Limits
-from gateway.upstream.seam import Notify, NotSent, Request, Upstream, UpstreamFault
+from gateway.upstream.seam import Notify, NotSent, Request, Sending, Upstream, UpstreamFault
 from gateway.upstream.wire import TooLarge
+
+T = TypeVar("T")
 
 BACKOFF = Backoff(first_seconds=0.2, longest_seconds=15)
 
@@ -20,8 +23,12 @@ _PASSING_STATUSES = frozenset({None, 200, 408, 429, 500, 502, 503, 504})
 
 def pause_after(failures: int, fault: BaseException | None) -> float:
     """Seconds until the next attempt: the back-off, on top of any `Retry-After`."""
-    asked = fault.retry_after if isinstance(fault, UpstreamFault) else None
-    return (asked or 0) + BACKOFF.seconds(failures)
+    return _asked_pause(fault) + BACKOFF.seconds(failures)
+
+
+def carries_answers(request: Request) -> bool:
+    """A person's answer is worth all of `retry_seconds`: a server's restart outlasts a few attempts."""
+    return "inputResponses" in request.params
 
 
 class Retry:
@@ -35,27 +42,37 @@ class Retry:
     def stop(self) -> None:
         self._is_stopped = True
 
-    async def send(self, request: Request, notify: Notify) -> Response:
-        began = time.monotonic()
+    def send(self, request: Request, notify: Notify) -> Sending:
+        return self.persist(request, lambda: self._server.send(request, notify))
+
+    async def persist(self, request: Request, step: Callable[[], Awaitable[T]]) -> T:
+        """Take a step on the request's behalf, and repeat it as often as the request itself may be."""
+        until = time.monotonic() + self._limits.retry_seconds
         try:
-            return await self._server.send(request, notify)
+            return await step()
         except UpstreamFault as fault:
             if self._is_stopped or not _may_repeat(request, fault):
                 raise
             first = fault
-        return await self._repeat(request, notify, first, began + self._limits.retry_seconds)
+        return await self._repeat(request, step, first, until)
 
-    async def _repeat(self, request: Request, notify: Notify, first: UpstreamFault, until: float) -> Response:
+    async def _repeat(
+        self, request: Request, step: Callable[[], Awaitable[T]], first: UpstreamFault, until: float
+    ) -> T:
         """tenacity takes a sixth of a whole call's time, so it is entered only after a failure."""
         import tenacity
 
-        def wait(state: tenacity.RetryCallState) -> float:
-            return pause_after(state.attempt_number, state.outcome.exception() if state.outcome else None)
+        def fault_in(state: tenacity.RetryCallState) -> BaseException | None:
+            return state.outcome.exception() if state.outcome else None
 
-        stop: tenacity.stop.stop_base = tenacity.stop_before_delay(until - time.monotonic())
-        # A person's answer is worth the whole time: a server's restart takes longer than a few attempts.
-        if "inputResponses" not in request.params:
-            stop |= tenacity.stop_after_attempt(self._limits.attempts)
+        def wait(state: tenacity.RetryCallState) -> float:
+            return min(pause_after(state.attempt_number, fault_in(state)), until - time.monotonic())
+
+        def stop(state: tenacity.RetryCallState) -> bool:
+            has_no_attempt_left = state.attempt_number >= self._limits.attempts
+            is_too_late = time.monotonic() + _asked_pause(fault_in(state)) >= until
+            return is_too_late or (has_no_attempt_left and not carries_answers(request))
+
         async for attempt in tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception(lambda problem: _may_repeat(request, problem)),
             wait=wait,
@@ -65,8 +82,12 @@ class Retry:
             with attempt:
                 if attempt.retry_state.attempt_number == 1:
                     raise first
-                response = await self._server.send(request, notify)
-        return response
+                outcome = await step()
+        return outcome
+
+
+def _asked_pause(fault: BaseException | None) -> float:
+    return (fault.retry_after or 0) if isinstance(fault, UpstreamFault) else 0
 
 
 def _may_repeat(request: Request, problem: BaseException) -> bool:

@@ -27,7 +27,7 @@ class Stack:
         self._retry = Retry(server, limits)
         self._cache = ResultCache(self._retry, limits, verified, mirrors_params)
         self.proofs = self._cache.proofs
-        self.catalog = ToolCatalog(self._cache, limits.list_pages, mirrors_params)
+        self.catalog = ToolCatalog(self._cache, self._retry, limits.list_pages, mirrors_params)
         self.listens = SharedListens(self, self._invalidate, limits)
         self._checks_params = not mirrors_params
 

@@ -3,9 +3,12 @@ import time
 
 import pytest
 
+from gateway.backoff import Backoff
 from gateway.settings.models import Limits
+from gateway.upstream import retry
 from gateway.upstream.retry import Retry
 from gateway.upstream.seam import Challenge, NotSent, OutcomeUnknown
+from gateway.upstream.stack import Stack
 from tests.gateway.upstream.calls import start
 
 READ = "resources/read", {"uri": "a:b"}
@@ -85,3 +88,37 @@ async def test_cancelling_a_repeat_ends_the_request(server, stacked):
     read.cancel()
     await repeat.cancelled()
     assert read.cancelled()
+
+
+async def test_an_answer_outlasts_the_attempts_while_the_server_is_too_far_down_to_list_its_tools(
+    server, connect, closers
+):
+    upstream, refusals = connect(), asyncio.Queue()
+
+    class Noticing:
+        async def send(self, request, notify):
+            try:
+                return await upstream.send(request, notify)
+            except NotSent:
+                refusals.put_nowait(request.method)
+                raise
+
+    stack = Stack(Noticing(), Limits(attempts=1, retry_seconds=60), verified=False, mirrors_params=True)
+    closers.push_async_callback(stack.close)
+    server.answers.update({"tools/list": {"tools": []}, "tools/call": {"content": []}})
+    await server.stop()
+    answer = start(stack, "tools/call", {"name": "pay", "inputResponses": {}})
+    assert await refusals.get() == "tools/list"
+    with pytest.raises(NotSent):
+        await start(stack, "tools/call", {"name": "pay"})
+    await server.start()
+    assert (await answer).result
+    assert len(server.received("tools/call")) == 1
+
+
+async def test_the_last_try_is_made_when_retry_seconds_are_over(server, stacked, monkeypatch):
+    monkeypatch.setattr(retry, "BACKOFF", Backoff(3600, 3600))
+    server.answers["resources/read"] = lambda exchange: exchange.http(502)
+    with pytest.raises(OutcomeUnknown):
+        await start(stacked(retry_seconds=2, attempts=2), *READ)
+    assert len(server.exchanges) == 2
