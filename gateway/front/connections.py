@@ -52,6 +52,10 @@ class OpenConnections:
         return self.limits().connections or self._descriptors * 3 // 4
 
     @property
+    def refusal(self) -> str:
+        return f"Too many connections: limits.connections ({self.limit})"
+
+    @property
     def used(self) -> float:
         """The part of the limit that callers hold."""
         return self._ledger.total / self.limit

@@ -231,8 +231,7 @@ def _resource_of(path: str) -> str:
 
 
 def _too_many(connection: HttpConnection) -> web.StreamResponse:
-    reason = f"Too many connections: limits.connections ({connection.all_open.limit})"
-    response = Refusal(503, reason, {"Retry-After": "1"}).response()
+    response = Refusal(503, connection.all_open.refusal, {"Retry-After": "1"}).response()
     _end_connection(response)
     return response
 

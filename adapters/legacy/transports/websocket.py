@@ -110,8 +110,7 @@ class WebSockets:
             await dispatch.challenge_early(self._sessions, caller, TRANSPORT)
             caller = self._accounts.attach(caller, peer)
             if not connection.claim(caller.account, partial(note, 503)):
-                reason = f"Too many connections: limits.connections ({self._all_open.limit})"
-                raise Refusal(503, reason, {"Retry-After": "1"})
+                raise Refusal(503, self._all_open.refusal, {"Retry-After": "1"})
         except (Refusal, Challenge) as problem:
             refused = problem.response() if isinstance(problem, Refusal) else challenge_response(problem)
             note(refused.status, refused.cause)
