@@ -248,3 +248,11 @@ async def test_a_servers_text_stays_text(check):
 async def test_a_mistake_in_the_settings_names_its_key_and_gives_status_two(check, settings, words):
     status, output = await check(settings=settings)
     assert status == 2 and words in output
+
+
+async def test_check_says_that_it_tried_neither_the_store_nor_the_issuer(check, tmp_path):
+    auth = '[auth]\nmode = "jwt"\nissuer = "http://127.0.0.1:9"\naudience = "gateway"\n'
+    status, output = await check(settings=f'store = "sessions.db"\n{auth}')
+    assert status == 0
+    assert "The store is not opened" in output and "The issuer is not contacted" in output
+    assert not (tmp_path / "sessions.db").exists()

@@ -99,6 +99,10 @@ def _validate(served: Served, report: CheckReport, notes: Upstream | None) -> No
         Generation(settings, Surroundings(notes, is_shared=True, sessions=lambda *_: Usage(), desk=desk))
     report.heading("Settings")
     report.line(f"valid; auth.mode is {settings.auth.mode}")
+    if settings.store:
+        report.line("The store is not opened here. A running gateway's /readyz says whether it works.")
+    if settings.auth.mode == "jwt":
+        report.line("The issuer is not contacted here. A running gateway reads its keys at the first token.")
     for warning in served.warnings:
         report.warning(warning)
     for name, reason in served.failed.items():
