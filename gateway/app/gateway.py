@@ -1,6 +1,7 @@
 """A whole gateway in one process: the core, with its listeners around it."""
 
 import asyncio
+import logging
 from contextlib import AsyncExitStack
 from typing import Any, Self
 
@@ -16,11 +17,13 @@ from gateway.background import until
 from gateway.front.admin import serve_admin
 from gateway.front.auth.sites import MCP_PATH, SSE_PATH
 from gateway.front.modern import Choice, ModernEndpoint
-from gateway.front.server import Front
+from gateway.front.server import Front, warn_if_exposed
 from gateway.front.tapped import TappedClient
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.report import Client
 from gateway.upstream.seam import Caller
+
+log = logging.getLogger("eragate")
 
 _BUSY = 0.1
 """Past this part of any limit, tokens are proved, so that callers at one address get shares of their own."""
@@ -99,7 +102,12 @@ class Gateway:
 
     def adopt(self, generation: Generation) -> None:
         """The half of a reload that changes everything, and cannot fail."""
+        mode_before, settings = self.core.generation.settings.auth.mode, generation.settings
         self.core.adopt(generation)
+        if settings.auth.mode != mode_before:
+            effect = ", so the gateway no longer checks tokens" if settings.auth.mode == "forward" else ""
+            log.warning("auth.mode has changed from %s to %s%s", mode_before, settings.auth.mode, effect)
+            warn_if_exposed(settings.listen, settings)
         self.front.admissions.check_now()
         self._tell_of_address()
 

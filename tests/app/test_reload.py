@@ -246,6 +246,23 @@ async def test_a_refused_reload_lets_nobody_new_in(new, tmp_path, fault):
         assert await server_met(gateway, headers={"Authorization": "Bearer secret"}) == "scripted"
 
 
+@pytest.mark.parametrize(
+    ("env", "said", "status"),
+    [({}, "no longer checks tokens", 200), ({"ERAGATE_AUTH__MODE": "tokens"}, "reload is refused", 401)],
+)
+async def test_a_file_that_has_lost_its_auth_table_is_warned_of_or_refused(tmp_path, env, said, status):
+    file = tmp_path / "eragate.toml"
+    file.write_text("[log]\n[auth]\nmode = 'tokens'\ntokens_env = { alice = 'ALICE' }\n")
+    async with (
+        eragate("serve", "--config", file, env={"ALICE": "secret", **env}) as gateway,
+        wire.Client(gateway.url) as stranger,
+    ):
+        file.write_text("[log]\n")
+        gateway.signal(signal.SIGHUP)
+        await gateway.logged(said)
+        assert (await stranger.request("initialize", HELLO)).status == status
+
+
 async def test_sighup_changes_a_persons_token_and_their_session_stays(tmp_path):
     token, file = tmp_path / "token", tmp_path / "eragate.toml"
     token.write_text("first")
