@@ -3,7 +3,8 @@
 import asyncio
 import logging
 
-from gateway.shares.budget import Account, Hold, described
+from gateway.shares.budget import Account, Hold
+from gateway.shares.shortages import described
 
 log = logging.getLogger("eragate")
 

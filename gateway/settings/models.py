@@ -228,8 +228,11 @@ class Auth(Section):
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if (self.mode == "tokens") != bool(self.tokens_env or self.tokens_file):
-            raise ValueError('mode = "tokens" and tokens_env or tokens_file go together')
+        has_tokens = bool(self.tokens_env or self.tokens_file)
+        if self.mode == "tokens" and not has_tokens:
+            raise ValueError('mode = "tokens" needs tokens_env or tokens_file, and [auth] has neither')
+        if has_tokens and self.mode != "tokens":
+            raise ValueError('tokens_env and tokens_file need mode = "tokens"')
         if (self.mode == "jwt") != bool(self.issuer):
             raise ValueError('mode = "jwt" and issuer go together')
         return self

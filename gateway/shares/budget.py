@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gateway.shares.ledger import Ledger
 from gateway.shares.rate import RateLimit
-from gateway.shares.shortages import ShortageLog
+from gateway.shares.shortages import ShortageLog, described
 
 SMALL_BYTES = 1 << 15
 """A message below this is not counted: the limits on calls and connections bound those."""
@@ -16,13 +16,6 @@ GROWTH = 3
 """Reshaping for an old client can repeat structured content as escaped text."""
 CLAIM_SECONDS = 5
 """How long a client's message waits for others to give way, if its caller is within its share."""
-
-
-def described(caller: str) -> str:
-    """A caller's name for the log. That of a proved token is its digest, so only the start is given."""
-    if caller.startswith("principal:"):
-        return f"user {caller.removeprefix('principal:')[:100]!a}"
-    return f"address {caller}" if "." in caller or ":" in caller else f"token digest {caller[:8]}"
 
 
 class _Wait(NamedTuple):

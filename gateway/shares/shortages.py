@@ -9,6 +9,13 @@ log = logging.getLogger("eragate")
 SUMMARY_SECONDS = 60
 
 
+def described(caller: str) -> str:
+    """A caller's name for the log. That of a proved token is its digest, so only the start is given."""
+    if caller.startswith("principal:"):
+        return f"user {caller.removeprefix('principal:')[:100]!a}"
+    return f"address {caller}" if "." in caller or ":" in caller else f"token digest {caller[:8]}"
+
+
 class ShortageLog:
     """Logs the first measure of each kind at once, and its repeats as one line at the end of the period."""
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from gateway.shares.ledger import Standing, ceiling
-from gateway.shares.shortages import ShortageLog
+from gateway.shares.shortages import ShortageLog, described
 from gateway.store.base import SESSION, CurrentLimits, Event, Scarce, StoreFull, StoreWatcher
 
 CANDIDATES = 16
@@ -122,13 +122,13 @@ class FairStore(ABC):
                     wanted -= spare.size
             if calls:
                 await self._discard(calls)
-                self._evictions.add(str(full), "Evicted finished calls", len(calls))
+                self._evictions.add(str(full), f"Evicted finished calls of {described(giver)}", len(calls))
                 return True
         sessions = await self._oldest(giver, sessions=True) if takes else []
         has_evicted = False
         for spare in sessions:
             if wanted > 0 and await self._watcher.evict(spare.session):
-                self._evictions.add(str(full), "Evicted idle sessions")
+                self._evictions.add(str(full), f"Evicted idle sessions of {described(giver)}")
                 has_evicted = True
                 wanted -= 1 if scarce == "sessions" else spare.size
         # Sessions in use have gone to the back, so a full list may have idle ones behind it.

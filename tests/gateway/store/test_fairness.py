@@ -62,10 +62,10 @@ async def test_the_oldest_idle_sessions_of_the_largest_caller_make_room_even_aft
 @every_store
 async def test_the_first_eviction_is_logged_and_its_repeats_are_summed_up(evicting, caplog):
     store = await evicting(sessions=8)
-    await fill(lambda n: store.save(f"a{n}", SESSION, 0, b"v", LONG + n, caller="alice"))
+    await fill(lambda n: store.save(f"a{n}", SESSION, 0, b"v", LONG + n, caller="principal:alice"))
     assert await fill(lambda n: store.save(f"b{n}", SESSION, 0, b"v", LONG, caller="bob")) == 4
     await store.close()
-    line = "The store is full (limits.sessions = 8). Evicted idle sessions:"
+    line = "The store is full (limits.sessions = 8). Evicted idle sessions of user 'alice':"
     assert caplog.messages == [f"{line} 1", f"{line} 3 more within 60 s"]
 
 
