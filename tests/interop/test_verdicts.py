@@ -128,7 +128,8 @@ async def test_a_dead_port_gets_no_however_many_pings_the_gateway_answers_for_it
         )
         await call(clients, ["search"] * 8, QUERY)
         assert re.match(
-            r"No The guard has shut off the modern server: .* “Cannot .* refused”", await it.verdict()
+            r"No The guard has shut off the modern server for new sessions: .* “Cannot .* refused”",
+            await it.verdict(),
         )
 
 

@@ -13,7 +13,7 @@ from tests.support.peers import PEERS, ROOT, _existing, program
 from tests.support.processes import run, server_process
 from tests.support.scripted import ScriptedServer, tool
 from tests.support.stdio_host import hosted
-from tests.support.waiting import eventually
+from tests.support.waiting import PATIENCE, eventually
 from tests.support.wire import connect
 
 WINE = PEERS.resolve() / "wine"
@@ -67,7 +67,8 @@ async def test_stdio_starts_a_batch_file_whose_process_tree_ends_with_it(eragate
     env["WINEPATH"] += ";" + windows(folder)
     mark = f"grandchild-{os.getpid()}-{ending}"
     arguments = [mark, "*.md", "http://127.0.0.1/?a=1&b=2", "C:\\My Notes\\", '{"a": "b c"}', ""]
-    async with hosted(*eragate, "stdio", "--", "npx", *arguments, env=env) as host:
+    # The handshake waits for three Pythons to start in turn, which under Wine takes 8 s on an idle machine.
+    async with hosted(*eragate, "stdio", "--", "npx", *arguments, env=env, seconds=3 * PATIENCE) as host:
         assert "notes_search" in str(await host.ask("tools/list"))
         assert json.loads((folder / "arguments.json").read_text()) == arguments
         assert len(running_with(mark)) >= 3

@@ -8,7 +8,7 @@ from itertools import count
 from subprocess import PIPE
 
 from tests.support.peers import ROOT
-from tests.support.waiting import eventually, expecting
+from tests.support.waiting import PATIENCE, eventually, expecting
 
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "host", "version": "1"}}
 
@@ -16,8 +16,9 @@ HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"na
 class StdioHost:
     """The host's end of one process."""
 
-    def __init__(self, process):
+    def __init__(self, process, seconds=PATIENCE):
         self.process = process
+        self._seconds = seconds
         self._ids = count(1)
 
     def send(self, method, **params):
@@ -27,7 +28,7 @@ class StdioHost:
 
     async def hear(self):
         """The next response."""
-        async with expecting("a response"):
+        async with expecting("a response", self._seconds):
             while "id" not in (message := json.loads(await self.process.stdout.readline())):
                 pass
         return message
@@ -48,13 +49,13 @@ class StdioHost:
 
 
 @asynccontextmanager
-async def hosted(*argv, env=None):
-    """A host whose handshake is done. `env` is added to ours."""
+async def hosted(*argv, env=None, seconds=PATIENCE):
+    """A host whose handshake is done. `env` is added to ours, and each response gets `seconds`."""
     process = await asyncio.create_subprocess_exec(
         *map(str, argv), env={**os.environ, **(env or {})}, cwd=ROOT, stdin=PIPE, stdout=PIPE, stderr=PIPE
     )
     try:
-        host = StdioHost(process)
+        host = StdioHost(process, seconds)
         await host.ask("initialize", **HELLO)
         host.send("notifications/initialized")
         yield host
