@@ -208,7 +208,9 @@ def split_batch(data: bytes, limit: int = OPENED_VALUES, setting: str = "") -> l
 
 
 def may_nest_deeper(data: bytes, limit: int) -> bool:
-    return len(data) > limit and data.count(b"[") + data.count(b"{") > limit
+    """Spares most small messages the scan. For a large one, counting would cost as much as scanning."""
+    size = len(data)
+    return size > limit and (size > scan.CHUNK_BYTES or data.count(b"[") + data.count(b"{") > limit)
 
 
 def check_nesting(data: bytes, limit: int) -> None:
