@@ -13,15 +13,15 @@ from statistics import median
 from tests.bench.arms import ERAGATE
 from tests.bench.clients import HEADERS, check, connections, initialize
 from tests.bench.processes import running
-from tests.bench.report import MIB, Findings, Target, progress, table
+from tests.bench.report import MIB, Findings, Target, progress, ratios, table
 from tests.support import floods
 
 SIZES_MIB = (3, 30)
-REPEATS = 3
+REPEATS = 5
 PING_SECONDS = 0.005
 MEMORY_TIMES, CPU_TIMES, WAIT_SECONDS, WAIT_TIMES = 6, 4, 0.25, 2
 SERVER = (sys.executable, "-m", "tests.bench.flood_server")
-DONE, REFUSED = b'"done"', b'"error"'
+DONE, REFUSED, STRUCTURED = b'"done"', b'"error"', b"structuredContent"
 
 
 @dataclass
@@ -29,6 +29,8 @@ class Cost:
     memory_bytes: int
     cpu_seconds: float
     wait_seconds: float
+    cpu_times: float | None = None
+    """The CPU in times that of a string of the same size, which the same gateway carried by turns."""
 
 
 class Session:
@@ -67,8 +69,17 @@ async def worst_wait(bystander, work):
     return max(waits)
 
 
-async def cost_of(flags, body, expected, has_session=True):
-    """In a new gateway, since memory that one message has freed would hide what the next one takes."""
+async def cpu_seconds_of(tree, work):
+    began = tree.cpu_seconds()
+    await work
+    return tree.cpu_seconds() - began
+
+
+async def cost_of(flags, body, expected, has_session=True, string=None):
+    """In a new gateway, since memory that one message has freed would hide what the next one takes.
+
+    `string` is the body and the expected answer of the call to compare with.
+    """
     async with (
         running(ERAGATE, "serve", "--listen", "127.0.0.1:0", *flags) as (tree, url),
         connections() as http,
@@ -77,29 +88,34 @@ async def cost_of(flags, body, expected, has_session=True):
         if has_session:
             await sender.open()
         await bystander.post(floods.call_with(b"1"), DONE)
-        idle, cpu, waits, memory = tree.root.memory_info().rss, [], [], None
+        idle = tree.root.memory_info().rss
+        await sender.post(body, expected)
+        memory, cpu, string_cpu, waits = peak_bytes(tree.pid) - idle, [], [], []
         for _ in range(REPEATS):
-            began = tree.cpu_seconds()
-            await sender.post(body, expected)
-            cpu.append(tree.cpu_seconds() - began)
-            memory = memory or peak_bytes(tree.pid) - idle
+            cpu.append(await cpu_seconds_of(tree, sender.post(body, expected)))
+            if string:
+                string_cpu.append(await cpu_seconds_of(tree, sender.post(*string)))
             waits.append(await worst_wait(bystander, sender.post(body, expected)))
-        progress(f"    {(cost := Cost(memory, median(cpu), median(waits)))}")
+        cost = Cost(memory, median(cpu), median(waits), median(ratios(cpu, string_cpu)) if string else None)
+        progress(f"    {cost}")
         return cost
 
 
 async def shape_costs(upstream, mib):
     """By shape and sender."""
     costs, flags = {}, ("--upstream", upstream)
+    sent = floods.call_with(floods.SHAPES["string"](mib * MIB)), DONE
+    fetched = floods.call_with(b"1", f"shape/string/{mib * MIB}"), STRUCTURED
     for shape, build in floods.SHAPES.items():
         progress(f"  {shape}, {mib} MiB")
         is_broken = shape.startswith("broken")
         body = floods.call_with(build(mib * MIB))
-        costs[shape, "client"] = await cost_of(flags, body, REFUSED if is_broken else DONE)
+        costs[shape, "client"] = await cost_of(flags, body, REFUSED if is_broken else DONE, string=sent)
         body = floods.call_with(b"1", f"shape/{shape}/{mib * MIB}")
         async with connections() as http:  # The server builds its answer now, and keeps it.
-            await Session(http, upstream).post(body, b"structuredContent")
-        costs[shape, "server"] = await cost_of(flags, body, b"unknown" if is_broken else b"structuredContent")
+            await Session(http, upstream).post(body, STRUCTURED)
+        expected = b"unknown" if is_broken else STRUCTURED
+        costs[shape, "server"] = await cost_of(flags, body, expected, string=fetched)
     return costs
 
 
@@ -127,9 +143,8 @@ async def flood_costs(flags):
 def shapes_table(costs):
     def cell(mib, shape, sender):
         it = costs[mib][shape, sender]
-        return (
-            f"{it.memory_bytes / MIB / mib:.1f} / {it.cpu_seconds * 1000:.0f} / {it.wait_seconds * 1000:.0f}"
-        )
+        cpu = f"{it.cpu_seconds * 1000:.0f} ({it.cpu_times:.1f})"
+        return f"{it.memory_bytes / MIB / mib:.1f} / {cpu} / {it.wait_seconds * 1000:.0f}"
 
     places = [(mib, sender) for sender in ("client", "server") for mib in SIZES_MIB]
     return table(
@@ -147,13 +162,13 @@ def targets(costs, beside):
         return Target(measure, target, f"{values[name]:.2f} ({name})", values[name] <= limit)
 
     each = [
-        (f"{shape}, {mib} MiB, {sender}", mib, cost, costs[mib]["string", sender])
+        (f"{shape}, {mib} MiB, {sender}", mib, cost)
         for mib in SIZES_MIB
         for (shape, sender), cost in costs[mib].items()
     ]
-    memory = {name: cost.memory_bytes / MIB / mib for name, mib, cost, _ in each}
-    cpu = {name: cost.cpu_seconds / plain.cpu_seconds for name, _, cost, plain in each}
-    waits = {name: cost.wait_seconds for name, _, cost, _ in each}
+    memory = {name: cost.memory_bytes / MIB / mib for name, mib, cost in each}
+    cpu = {name: cost.cpu_times for name, _, cost in each}
+    waits = {name: cost.wait_seconds for name, _, cost in each}
     waits |= {name: cost.wait_seconds for name, cost in beside.items()}
     patience = max(WAIT_SECONDS, WAIT_TIMES * costs[30]["string", "client"].wait_seconds)
     return [
@@ -181,7 +196,7 @@ async def measure(options):
         }
         for name, cost in beside.items()
     ]
-    legend = "Memory in times the message's size / CPU in ms / a bystander's worst wait in ms."
+    legend = "Memory in times the size / CPU in ms (times a string's) / a bystander's worst wait in ms."
     data = [
         {"shape": shape, "sender": sender, "mib": mib, **asdict(cost)}
         for mib in SIZES_MIB
