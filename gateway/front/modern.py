@@ -53,6 +53,7 @@ from gateway.telemetry.report import (
     outcome_of,
     requires_input,
 )
+from gateway.turns import in_own_turn
 from gateway.upstream.seam import Caller, Challenge, Request, Upstream, UpstreamFault
 
 
@@ -153,7 +154,7 @@ class ModernEndpoint:
         limits = self._entrance().settings.limits
         body = await read_body(request, limits)
         await check_nesting_in_turns(body, limits.nesting)
-        message = decode(body)
+        message = await in_own_turn(decode, body)
         if message.method == "initialize" and message.id is not UNSET and not _has_envelope(message):
             try:
                 requested = field(message.params or {}, "protocolVersion", str)

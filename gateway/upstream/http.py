@@ -1,5 +1,6 @@
 """A modern server over Streamable HTTP: one POST a request (2026-07-28, basic/transports/streamable-http)."""
 
+from functools import partial
 from itertools import count
 
 from aiohttp import ClientResponse
@@ -17,6 +18,7 @@ from gateway.protocol.headers import (
 )
 from gateway.protocol.jsonrpc import Malformed, Response, decode, field
 from gateway.settings.models import Limits
+from gateway.turns import in_own_turn
 from gateway.upstream.connection import Connection, no_response_fault
 from gateway.upstream.replies import ReplyReader, arrived_body, is_event_stream
 from gateway.upstream.seam import Notify, Request
@@ -44,12 +46,12 @@ class HttpUpstream:
         with SilenceLimit(self._silence_timers) as silence:
             reply = await self.connection.send("POST", headers, encode_outgoing(request, id))
             if (body := arrived_body(reply, self._limit)) is not None:
-                return _response_in(body, reply, id)
+                return _response_in(reply, id, body)
             with self.connection.reading(reply):
                 events = ReplyReader(reply, self._limit, silence, account=request.caller.account)
                 if is_event_stream(reply):
                     return await _follow_stream(events, reply, id, request, notify, silence)
-                return _response_in((await anext(events)).data, reply, id)
+                return await in_own_turn(partial(_response_in, reply, id), (await anext(events)).data)
 
     async def close(self) -> None:
         self._silence_timers.close()
@@ -73,7 +75,7 @@ class HttpUpstream:
         return headers
 
 
-def _response_in(body: bytes, reply: ClientResponse, id: int) -> Response:
+def _response_in(reply: ClientResponse, id: int, body: bytes) -> Response:
     try:
         message = decode(body)
     except Malformed as problem:
@@ -96,7 +98,7 @@ async def _follow_stream(
         if event.name != "message" or not event.data:
             continue
         try:
-            message = decode(event.data)
+            message = await in_own_turn(decode, event.data)
         except Malformed as problem:
             ending = (
                 _unreadable(problem, id)

@@ -24,6 +24,7 @@ from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
 from gateway.protocol.jsonrpc import Malformed, Message, Response, decode, encode, split_batch
 from gateway.settings.models import Limits
+from gateway.turns import in_own_turn
 from gateway.upstream.connection import no_response_fault
 from gateway.upstream.replies import is_event_stream
 from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault
@@ -37,11 +38,15 @@ _NO_SESSION = re.compile(rb"session|not initiali[sz]ed", re.IGNORECASE)
 _REFUSAL_BYTES = 4096
 
 
-def messages_in(event: sse.Event) -> list[Message]:
+async def messages_in(event: sse.Event) -> list[Message]:
     if event.name == "message" and event.data:
         with suppress(Malformed):
-            return [decode(item) for item in split_batch(event.data) or [event.data]]
+            return await in_own_turn(_decode_all, event.data)
     return []
+
+
+def _decode_all(data: bytes) -> list[Message]:
+    return [decode(item) for item in split_batch(data) or [data]]
 
 
 def opened_stream(reply: ClientResponse) -> bool:
@@ -183,7 +188,7 @@ class _Inbox:
             self.cursor.event_id = event.id or self.cursor.event_id
             if event.retry_ms is not None:
                 self.cursor.retry_seconds = event.retry_ms / 1000
-            for message in messages_in(event):
+            for message in await messages_in(event):
                 if message.method is not None:
                     if self.silence and is_question(message):
                         self.silence.lift()  # The server may be waiting for a person.

@@ -28,7 +28,7 @@ from gateway.protocol.jsonrpc import (
     is_batch,
 )
 from gateway.shares.budget import SMALL_BYTES
-from gateway.turns import Turn
+from gateway.turns import Turn, in_own_turn
 from gateway.upstream.seam import Caller, Challenge
 
 Write = Callable[[bytes], Awaitable[None]]
@@ -89,7 +89,7 @@ class ClientConnection:
                 return
             if message is None:
                 await check_nesting_in_turns(data, self._sessions.runtime.settings().limits.nesting)
-                message = decode(data)
+                message = await in_own_turn(decode, data)
             id = dispatch.request_id(message)
             if self._own_stream is None and id is not None:
                 async with self._opening:

@@ -23,6 +23,7 @@ from gateway.protocol import sse
 from gateway.protocol.jsonrpc import Malformed, Message, decode, encode, load, split_batch
 from gateway.shares.ledger import Ledger
 from gateway.store.base import StoreError
+from gateway.turns import in_own_turn
 from gateway.upstream.seam import Caller
 
 TRANSPORT = "http+sse"
@@ -89,7 +90,7 @@ class HttpSse:
             if id in self._clients or self._sessions.store.shared:
                 await check_nesting_in_turns(body, limits.nesting)
                 if split_batch(body, limits.session_calls, "limits.session_calls") is None:
-                    message = decode(body)
+                    message = await in_own_turn(decode, body)
         except Malformed as problem:
             if problem.id is None and problem.answers is None:
                 raise

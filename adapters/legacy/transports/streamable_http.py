@@ -32,6 +32,7 @@ from gateway.protocol.jsonrpc import (
     encode_response,
     is_batch,
 )
+from gateway.turns import in_own_turn
 from gateway.upstream.rejections import Denial
 from gateway.upstream.seam import Caller, Challenge
 
@@ -63,9 +64,11 @@ class StreamableHttp:
                 return await self._post_batch(request, caller, body)
             if has_session and len(body) > HANDSHAKE_BYTES:
                 await self._check_session(request, caller)
-            if len(body) > limits.nesting:  # A small call is spared the coroutine.
+            if len(body) <= limits.nesting:  # A small call is spared the coroutines.
+                message = decode(body)
+            else:
                 await check_nesting_in_turns(body, limits.nesting)
-            message = decode(body)
+                message = await in_own_turn(decode, body)
         except Malformed as problem:
             if has_session and problem.id is not None:
                 return await self._answer(request, problem.id, self._runtime.refuse(problem, caller))
