@@ -50,7 +50,8 @@ async def listen(call: NotesCall, notify: Notify, closing: asyncio.Event) -> Res
 
     while True:
         with suppress(TimeoutError):
-            await asyncio.wait_for(closing.wait(), POLL_SECONDS)
+            async with asyncio.timeout(POLL_SECONDS):
+                await closing.wait()
         if closing.is_set():
             return {}
         last, view = view, await call.db.run(look, view)

@@ -82,7 +82,8 @@ class RetryForwarder:
         has_heard = False
         while True:
             try:
-                letter = await asyncio.wait_for(letters.get(), self._patience)
+                async with asyncio.timeout(self._patience):
+                    letter = await letters.get()
             except TimeoutError:
                 if has_heard:
                     raise OutcomeUnknown("The replica that ran the call has stopped") from None

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -10,7 +9,7 @@ import msgspec
 
 from adapters.legacy.lift.call import LiftedCall
 from adapters.legacy.lift.pool import NoRoom
-from gateway.background import BackgroundTasks, Usage
+from gateway.background import BackgroundTasks, Usage, is_set_within
 from gateway.protocol.envelope import MRTR_FIELDS
 from gateway.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, fields, load
@@ -125,9 +124,8 @@ class ParkedCalls:
         try:
             while not task.done():
                 if call.input_requests():
-                    with suppress(TimeoutError):
-                        call.asked.clear()
-                        await asyncio.wait_for(call.asked.wait(), GATHER_SECONDS)
+                    call.asked.clear()
+                    if await is_set_within(call.asked, GATHER_SECONDS):
                         continue
                     if not task.done() and (requests := call.input_requests()):
                         handle = self._park(running)

@@ -61,7 +61,8 @@ class Inspection:
     async def _ask(self, method: str, params: Fields) -> Fields:
         request = Request(method, params, envelope(losses.ABLE_CLIENT), self._caller)
         try:
-            response = await asyncio.wait_for(self._server.send(request, ignore), PROBE_SECONDS)
+            async with asyncio.timeout(PROBE_SECONDS):
+                response = await self._server.send(request, ignore)
         except TimeoutError:
             raise RpcError(INTERNAL_ERROR, f"No answer to {method} within {PROBE_SECONDS} s") from None
         if response.error and params == fields(cursor=""):

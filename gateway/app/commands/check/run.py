@@ -153,7 +153,8 @@ async def _check_upstream(
 
 async def _probe(server: Server, caller: Caller) -> str:
     try:
-        return await asyncio.wait_for(server.probe(caller), START_SECONDS)
+        async with asyncio.timeout(START_SECONDS):
+            return await server.probe(caller)
     except TimeoutError:
         hint = ". The command may not speak stdio: if it serves HTTP, give its URL" if server.children else ""
         raise NotSent(f"The server answered nothing within {START_SECONDS} s{hint}") from None

@@ -60,7 +60,8 @@ class _WorkerProcess:
     async def stop(self) -> int:
         self._channel.close()
         try:
-            return await asyncio.wait_for(self.process.wait(), EXIT_SECONDS)
+            async with asyncio.timeout(EXIT_SECONDS):
+                return await self.process.wait()
         except TimeoutError:
             self.process.kill()
             return await self.process.wait()
