@@ -15,11 +15,12 @@ from gateway.settings.models import Limits
 from gateway.shares.budget import SMALL_BYTES
 
 
-async def read_body(request: web.Request, limits: Limits, skim: bool = False) -> bytes:
+async def read_body(request: web.Request, limits: Limits, skim: bool = False, reserve: bool = False) -> bytes:
     """The body, inflated. One that is past a limit raises `Refusal`.
 
     With `skim`, such a body is still read to its end, to find its id. If that is found, this raises
-    `Malformed` instead, so that the client gets a JSON-RPC error and keeps its session.
+    `Malformed` instead, so that the client gets a JSON-RPC error and keeps its session. `reserve` is for a
+    task that goes on to start the call itself: see `Account.hold_for_call`.
     """
     content_type = request.headers.get("Content-Type", "")
     if content_type != JSON and re.split("[;,]", content_type)[0].strip().lower() != JSON:
@@ -39,8 +40,10 @@ async def read_body(request: web.Request, limits: Limits, skim: bool = False) ->
         if not (hold.cover(len(body)) if coding else await hold.claim(len(body))):
             raise _no_room(request, ends(body) if skim else b"")
         # A call's arguments are counted once more, at a point where it cannot wait for others to give way.
-        await hold.claim(2 * len(body))
-        hold.shrink(len(body))
+        if await hold.claim(2 * len(body)) and reserve:
+            hold.reserved = len(body)
+        else:
+            hold.shrink(len(body))
     return body
 
 

@@ -95,6 +95,13 @@ class Account(NamedTuple):
             task.add_done_callback(lambda done: holds.pop(done).release())
         return holds[task]
 
+    def hold_for_call(self, size: int) -> "Hold | None":
+        """A hold for a call's arguments, or None. Room that the running task has reserved is used first."""
+        task, hold = asyncio.current_task(), Hold(self)
+        if task and (own := self.budget.of_task.get(task)) and own.account == self:
+            own.pass_reserved(hold, size)
+        return hold if hold.cover(size) else None
+
 
 UNCOUNTED = Account("", Budget(lambda: sys.maxsize), RateLimit())
 """For the gateway's own requests, and for the one client of standard input."""
@@ -103,11 +110,13 @@ UNCOUNTED = Account("", Budget(lambda: sys.maxsize), RateLimit())
 class Hold:
     """Room in the budget for the largest message that one piece of work has in hand."""
 
-    __slots__ = ("_counted", "_users", "account", "size")
+    __slots__ = ("_counted", "_users", "account", "reserved", "size")
 
     def __init__(self, account: Account) -> None:
         self.size = 0
         self.account = account
+        self.reserved = 0
+        """The part of `size` that is kept for the hold of a call."""
         self._counted = 0
         """An overdraft is left out, so that it takes none of the margin that other callers rely on."""
         self._users = 1
@@ -188,6 +197,13 @@ class Hold:
         self.size += other.size
         self._counted += other._counted
         other.size = other._counted = 0
+
+    def pass_reserved(self, empty: "Hold", size: int) -> None:
+        if size <= min(self.reserved, self._counted):
+            self.reserved -= size
+            self.size -= size
+            self._counted -= size
+            empty.size = empty._counted = size
 
     def keep(self) -> None:
         """Make the hold last until one more `release`."""

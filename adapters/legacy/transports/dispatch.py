@@ -25,7 +25,7 @@ from gateway.protocol.jsonrpc import (
     fields,
     split_batch,
 )
-from gateway.shares.budget import SMALL_BYTES, Hold
+from gateway.shares.budget import SMALL_BYTES
 from gateway.telemetry.causes import cause_of
 from gateway.telemetry.report import CallReport, Client
 from gateway.turns import Turn
@@ -94,7 +94,7 @@ async def request(
         refusal.cause = too_soon[0]
     elif size < SMALL_BYTES:
         return session.start_call(id, method, params, caller, channel)
-    elif (hold := Hold(account)).cover(size):
+    elif hold := account.hold_for_call(size):
         call = session.start_call(id, method, params, caller, channel)
         runtime.argument_holds[call] = hold
         return call

@@ -62,3 +62,19 @@ async def test_only_as_many_stalled_clients_as_needed_are_cut_and_none_of_a_call
         budget.note_stall(lambda number=number: cut.append(number), hold)
     assert not Hold(bob).cover(300) and not Hold(alice).cover(400) and cut == []
     assert Hold(alice).cover(300) and cut == [1]
+
+
+async def test_room_that_a_request_has_reserved_goes_to_its_call_and_to_nobody_who_waits():
+    budget, alice = accounts(1000, "alice")
+    request = alice.hold()
+    assert await request.claim(1000)
+    request.reserved = 500
+    waiting = asyncio.create_task(Hold(alice).wait_to_cover(400, may_overdraw=False))
+    await asyncio.sleep(0)
+
+    call = alice.hold_for_call(500)
+    assert (call.size, request.size, budget.ledger.total) == (500, 500, 1001)
+    assert alice.hold_for_call(500) is None and not waiting.done()
+    call.release()
+    await waiting
+    assert budget.ledger.total == 900
