@@ -9,7 +9,8 @@ NPM_PEERS := $(shell export $(WITH_NODE); { npm --version && \
 # Each installs the packages that follow it, into the folder of the rule's target.
 NPM_PEER = mkdir -p $(@D) && $(WITH_NODE) npm install --prefix $(@D) --loglevel error --no-package-lock \
 	--no-audit --no-fund --ignore-scripts
-PIP_PEER = $(BIN)/python -m venv $(@D) && $(@D)/bin/pip install --quiet --disable-pip-version-check
+PIP_PEER = $(BIN)/python -m venv --without-pip $(@D) && $(BIN)/pip --python $(@D) install --quiet \
+	--disable-pip-version-check
 
 .PHONY: demo test lint bench bench-peers ci-peers
 
@@ -17,7 +18,8 @@ demo: .venv/installed
 	@$(BIN)/eragate demo
 
 # Tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source anew.
-test: .venv/dev-installed .peers/sdk1/installed $(NPM_PEERS)
+test:
+	@$(MAKE) --no-print-directory --jobs 3 .venv/test-installed .peers/sdk1/installed $(NPM_PEERS)
 	@$(BIN)/python -m compileall -q gateway adapters tests
 	$(BIN)/pytest -n 4 --dist worksteal
 
@@ -27,7 +29,7 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/dev-installed
+bench: .venv/test-installed
 	$(BIN)/python -m tests.bench $(ARGS)
 
 # The proxies that the benchmark compares eragate with, where they are installed.
@@ -45,9 +47,13 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
+.venv/test-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test]'
+	@touch .venv/installed $@
+
 .venv/dev-installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
-	@touch .venv/installed $@
+	@touch .venv/installed .venv/test-installed $@
 
 # SDK 1.x and 2.x are one package, so the old one has an environment of its own.
 .peers/sdk1/installed: | $(BIN)/pip

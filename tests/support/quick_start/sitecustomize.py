@@ -12,6 +12,9 @@ import sys
 if authority := os.environ.get("QUICK_START_AUTHORITY"):
     os.environ["SSL_CERT_FILE"] = authority
 
+# pydantic would read every installed package's entry points, in search of plugins.
+os.environ["PYDANTIC_DISABLE_PLUGINS"] = "__all__"
+
 # Imports leave little garbage. The gateway sets its own threshold before its event loop starts.
 gc.set_threshold(500_000)
 
