@@ -47,8 +47,10 @@ $(BIN)/pip:
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
 	@touch $@
 
+# pip would compile on one core.
 .venv/test-installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[test]'
+	$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --editable '.[test]'
+	@$(BIN)/python -m compileall -q -j 0 .venv/lib
 	@touch .venv/installed $@
 
 .venv/dev-installed: pyproject.toml | $(BIN)/pip
