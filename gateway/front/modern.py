@@ -13,7 +13,7 @@ from gateway.front.auth.task_ids import TaskIds
 from gateway.front.body import read_body
 from gateway.front.failures import explain, response_for
 from gateway.front.http import Refusal, RefusalResponse, accepted_types
-from gateway.front.nesting import check_nesting_in_turns
+from gateway.front.nesting import decode_in_turns
 from gateway.front.open_listens import Listen, OpenListens
 from gateway.front.responder import Responder
 from gateway.front.server import Front
@@ -35,7 +35,6 @@ from gateway.protocol.jsonrpc import (
     Message,
     Notification,
     Response,
-    decode,
     encode_notification,
     encode_response,
     field,
@@ -53,7 +52,6 @@ from gateway.telemetry.report import (
     outcome_of,
     requires_input,
 )
-from gateway.turns import in_own_turn
 from gateway.upstream.seam import Caller, Challenge, Request, Upstream, UpstreamFault
 
 
@@ -153,8 +151,7 @@ class ModernEndpoint:
         """The whole handler of POST `/mcp`, for a server that has no legacy clients."""
         limits = self._entrance().settings.limits
         body = await read_body(request, limits)
-        await check_nesting_in_turns(body, limits.nesting)
-        message = await in_own_turn(decode, body)
+        message = await decode_in_turns(body, limits.nesting)
         if message.method == "initialize" and message.id is not UNSET and not _has_envelope(message):
             try:
                 requested = field(message.params or {}, "protocolVersion", str)

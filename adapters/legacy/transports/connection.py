@@ -14,7 +14,7 @@ from adapters.legacy.transports import dispatch
 from gateway.background import until
 from gateway.front.failures import internal
 from gateway.front.modern import is_modern
-from gateway.front.nesting import check_nesting_in_turns
+from gateway.front.nesting import decode_in_turns
 from gateway.front.responder import Outgoing, within_budget
 from gateway.protocol.envelope import MODERN_VERSION
 from gateway.protocol.errors import INVALID_REQUEST, METHOD_NOT_FOUND, RpcError
@@ -23,12 +23,11 @@ from gateway.protocol.jsonrpc import (
     Malformed,
     Message,
     Response,
-    decode,
     encode_response,
     is_batch,
 )
 from gateway.shares.budget import SMALL_BYTES
-from gateway.turns import Turn, in_own_turn
+from gateway.turns import Turn
 from gateway.upstream.seam import Caller, Challenge
 
 Write = Callable[[bytes], Awaitable[None]]
@@ -88,8 +87,7 @@ class ClientConnection:
                 await dispatch.batch(self.session, data, self.caller, self)
                 return
             if message is None:
-                await check_nesting_in_turns(data, self._sessions.runtime.settings().limits.nesting)
-                message = await in_own_turn(decode, data)
+                message = await decode_in_turns(data, self._sessions.runtime.settings().limits.nesting)
             id = dispatch.request_id(message)
             if self._own_stream is None and id is not None:
                 async with self._opening:
