@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from tests.bench.arms import ERAGATE
-from tests.bench.clients import HEADERS, check, connections, initialize
+from tests.bench.clients import HEADERS, LEGACY, check, connections, initialize
 from tests.bench.processes import running
 from tests.bench.report import MIB, Findings, Target, progress, ratios, table
 from tests.support import floods
@@ -39,9 +39,11 @@ class Session:
     def __init__(self, http, url):
         self.http, self.url, self.headers = http, url, HEADERS
 
-    async def open(self):
-        async with self.http.post(self.url, json=initialize(), headers=HEADERS) as response:
-            self.headers = HEADERS | {"Mcp-Session-Id": response.headers["Mcp-Session-Id"]}
+    async def open(self, version=LEGACY):
+        hello, headers = initialize(), HEADERS | {"MCP-Protocol-Version": version}
+        hello["params"]["protocolVersion"] = version
+        async with self.http.post(self.url, json=hello, headers=headers) as response:
+            self.headers = headers | {"Mcp-Session-Id": response.headers["Mcp-Session-Id"]}
         return self
 
     async def post(self, body, expected):
@@ -75,27 +77,32 @@ async def cpu_seconds_of(tree, work):
     return tree.cpu_seconds() - began
 
 
-async def cost_of(flags, body, expected, has_session=True, string=None):
+async def cost_of(flags, body, expected, version=LEGACY, string=None, copies=1):
     """In a new gateway, since memory that one message has freed would hide what the next one takes.
 
-    `string` is the body and the expected answer of the call to compare with.
+    With no `version` the sender has no session. `string` is the body and the expected answer of the call
+    to compare with. `copies` of the body are sent at once.
     """
     async with (
         running(ERAGATE, "serve", "--listen", "127.0.0.1:0", *flags) as (tree, url),
         connections() as http,
     ):
         sender, bystander = Session(http, url), await Session(http, url).open()
-        if has_session:
-            await sender.open()
+        if version:
+            await sender.open(version)
+
+        def send():
+            return asyncio.gather(*(sender.post(body, expected) for _ in range(copies)))
+
         await bystander.post(floods.call_with(b"1"), DONE)
         idle = tree.root.memory_info().rss
-        await sender.post(body, expected)
+        await send()
         memory, cpu, string_cpu, waits = peak_bytes(tree.pid) - idle, [], [], []
         for _ in range(REPEATS):
-            cpu.append(await cpu_seconds_of(tree, sender.post(body, expected)))
+            cpu.append(await cpu_seconds_of(tree, send()))
             if string:
                 string_cpu.append(await cpu_seconds_of(tree, sender.post(*string)))
-            waits.append(await worst_wait(bystander, sender.post(body, expected)))
+            waits.append(await worst_wait(bystander, send()))
         cost = Cost(memory, median(cpu), median(waits), median(ratios(cpu, string_cpu)) if string else None)
         progress(f"    {cost}")
         return cost
@@ -126,17 +133,23 @@ async def flood_costs(flags):
     with tempfile.TemporaryDirectory() as folder:
         sqlite = (*flags, "--store", f"{folder}/store.db")
         numbers, members = floods.batch_of_numbers(30 * MIB), floods.request_with(floods.members(30 * MIB))
+        child, worst = ("--", *SERVER, "--stdio"), "irregular, then half an emoji"
+        large = floods.call_with(floods.SHAPES[worst](30 * MIB))
         return {
             "30,000 log events": await cost_of(flags, call(b"logs"), DONE),
             "30,000 progress events": await cost_of(flags, call(b"progress"), DONE),
             "The same, on SQLite": await cost_of(sqlite, call(b"progress"), DONE),
             "30 MiB of comments": await cost_of(flags, call(b"comments"), DONE),
-            "A child's 100,000 broken lines": await cost_of(
-                ("--", *SERVER, "--stdio"), call(b"broken"), DONE
-            ),
+            "A child's 100,000 broken lines": await cost_of(child, call(b"broken"), DONE),
             "1,000 questions in a round": await cost_of(flags, call(b"questions"), b"limit"),
-            "A batch of 30 MiB, with no session": await cost_of(flags, numbers, REFUSED, has_session=False),
+            "A batch of 30 MiB, with no session": await cost_of(flags, numbers, REFUSED, version=None),
             "30 MiB of members in `params`": await cost_of(flags, members, b"limit"),
+            "The dearest shape, in a batch": await cost_of(flags, b"[%b]" % large, DONE, "2025-03-26"),
+            "The same, as JSON-RPC 1.0": await cost_of(flags, floods.with_wrong_version_last(large), REFUSED),
+            "The same, four at once": await cost_of(flags, large, DONE, copies=4),
+            "The same, from a child": await cost_of(
+                child, call(f"shape/{worst}/{30 * MIB}".encode()), STRUCTURED
+            ),
         }
 
 

@@ -1,6 +1,7 @@
 """Messages of awkward shapes, and floods of small ones. Sizes are in bytes, and are met roughly."""
 
 import json
+from random import Random
 
 ROW = b'{"id":1,"name":"a","tags":["b"]}'
 
@@ -17,17 +18,39 @@ def members(size):
     return b"{%b}" % b",".join(b'"%07x":1' % number for number in range(size // 12))
 
 
+def irregular(size):
+    """Small values in an order that a processor cannot predict, unlike that of the repeated shapes."""
+    choice = Random(0).choice
+
+    def value(depth):
+        kind = choice(("scalar", "scalar", "scalar", "array", "array", "object")) if depth else "scalar"
+        if kind == "array":
+            return b"[%b]" % b",".join(value(depth - 1) for _ in range(choice((1, 1, 2, 3))))
+        if kind == "object":
+            return b'{"":%b}' % value(depth - 1)
+        return choice((b"1", b"-1", b"[]", b"{}", b'""', b'"["'))
+
+    return repeated(b",".join(value(12) for _ in range(5000)), size)
+
+
+def ending_in_half_an_emoji(array):
+    """The decoder gets to the very end of this before it fails, and has to start again."""
+    return rb'%b,"\ud83d"]' % array[:-1]
+
+
 SHAPES = {
     "string": lambda size: string(b"a", size),
     "rows": lambda size: repeated(ROW, size),
     "numbers": lambda size: repeated(b"11", size),
     "members": members,
     "empty arrays": lambda size: repeated(b"[]", size),
-    "deep arrays": lambda size: repeated(b"[" * 200 + b"]" * 200, size),
+    "deep arrays": lambda size: repeated(b"[" * 250 + b"]" * 250, size),
+    "irregular": irregular,
     "quoted brackets": lambda size: repeated(b'"[a]"', size),
     "escapes": lambda size: string(rb"{\"a\":\"b\\c\"}\n", size),
     "one emoji": lambda size: '"\N{GRINNING FACE}'.encode() + string(b"a", size)[1:],
     "half an emoji": lambda size: rb'"\ud83d' + string(rb"line\n", size)[1:],
+    "irregular, then half an emoji": lambda size: ending_in_half_an_emoji(irregular(size)),
     "broken rows": lambda size: repeated(ROW, size)[:-1] + b",]",
 }
 """By name, what makes one JSON value of a given size. All are valid but the last."""
@@ -41,6 +64,10 @@ def call_with(value, tool="echo", id=1):
 
 def request_with(params, method="tools/call", id=1):
     return b'{"jsonrpc":"2.0","id":%d,"method":"%b","params":%b}' % (id, method.encode(), params)
+
+
+def with_wrong_version_last(message):
+    return b'%b,"jsonrpc":"1.0"}' % message[:-1].replace(b'"jsonrpc":"2.0",', b"", 1)
 
 
 def result_with(value):
