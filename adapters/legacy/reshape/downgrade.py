@@ -135,6 +135,7 @@ def reshape_tool_result(shaped: Fields, features: Features, wrapped: bool = Fals
         structured = None
     if shaped.get("content", NULL) == NULL:
         shaped["content"] = raw([])
+    as_text = None
     if structured is not None and (
         wrapped or "structured_content" not in features or not is_object(structured)
     ):
@@ -142,11 +143,12 @@ def reshape_tool_result(shaped: Fields, features: Features, wrapped: bool = Fals
             shaped["structuredContent"] = raw({schemas.WRAPPER: structured})
         else:
             del shaped["structuredContent"]
-        blocks = objects(shaped["content"])
-        if not any(field(block, "type", str) == "text" for block in blocks):
-            shaped["content"] = raw([*blocks, fields(type="text", text=bytes(structured).decode())])
+        if not any(field(block, "type", str) == "text" for block in objects(shaped["content"])):
+            as_text = fields(type="text", text=bytes(structured).decode())
     if not features >= _IN_CONTENT:
         reshape_each(shaped, "content", lambda block: content_block(block, features))
+    if as_text:  # Added last, so that this text, which may be long, is not opened again.
+        shaped["content"] = raw([*objects(shaped["content"]), as_text])
 
 
 def _without_null_hints(annotations: Raw) -> Raw:
