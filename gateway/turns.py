@@ -1,14 +1,20 @@
 """Taking turns on the event loop. An `await` on data that has already arrived lets nobody else run."""
 
 import asyncio
-from collections.abc import Callable
+from functools import lru_cache
 from time import monotonic
 from typing import TypeVar
+
+from gateway.protocol.steps import Steps, at_once
 
 T = TypeVar("T")
 
 TURN_SECONDS = 0.002
+OVERRUN_SECONDS = 0.01
+BRIEF_BYTES = 128 << 10
+"""A message up to this size is read in about a turn, whatever its shape."""
 LARGE_BYTES = 4 << 20
+"""Merely joining the pieces of a message of this size takes a turn or more."""
 
 
 class Turn:
@@ -30,15 +36,30 @@ class Turn:
             self._ends = monotonic() + TURN_SECONDS
 
 
-async def in_own_turn(parse: Callable[[bytes], T], data: bytes) -> T:
-    """Parse a message. That cannot pause, so for a large one others are served before and after.
+async def in_turns(steps: Steps[T], size: int) -> T:
+    """Read a message of that size, and serve others between the steps.
 
-    The copies around it would otherwise add to their wait. A request takes several rounds of the event
-    loop, so `sleep(0)` is too short.
+    Readers queue, or a bystander would wait for a long step of each, and each would hold its copies at once.
+    Large messages have their own queue, so that they do not hold up the rest.
     """
-    if len(data) < LARGE_BYTES:
-        return parse(data)
-    await asyncio.sleep(TURN_SECONDS)
-    parsed = parse(data)
-    await asyncio.sleep(TURN_SECONDS)
-    return parsed
+    if size <= BRIEF_BYTES:
+        return at_once(steps)
+    is_large = size >= LARGE_BYTES
+    async with _queue(asyncio.get_running_loop(), is_large):
+        if is_large:
+            await asyncio.sleep(TURN_SECONDS)
+        while True:
+            ends = monotonic() + TURN_SECONDS
+            try:
+                while monotonic() <= ends:
+                    next(steps)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            finally:
+                # A request takes several rounds of the event loop, so after a long step one is too few.
+                await asyncio.sleep(TURN_SECONDS if monotonic() > ends + OVERRUN_SECONDS else 0)
+
+
+@lru_cache(maxsize=2)
+def _queue(loop: asyncio.AbstractEventLoop, is_large: bool) -> asyncio.Lock:
+    return asyncio.Lock()

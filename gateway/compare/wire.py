@@ -13,7 +13,15 @@ from msgspec import Struct
 
 from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON
-from gateway.protocol.jsonrpc import Fields, Malformed, Message, Response, check_nesting, decode, load
+from gateway.protocol.jsonrpc import (
+    Fields,
+    Malformed,
+    Message,
+    Response,
+    decoding,
+    load,
+)
+from gateway.protocol.steps import at_once
 from gateway.settings.models import MIB, CannotRun
 from gateway.upstream.replies import ReplyReader, is_event_stream
 from gateway.upstream.seam import Caller, UpstreamFault
@@ -96,8 +104,7 @@ class Wire(ABC):
 
     def cross(self, sent: bool, data: bytes) -> Message:
         try:
-            check_nesting(data, _NESTING)
-            crossing = Crossing(sent, decode(data), len(data), time.perf_counter())
+            crossing = Crossing(sent, at_once(decoding(data, _NESTING)), len(data), time.perf_counter())
         except Malformed as problem:
             raise WireFault(f"it sent a broken message: {problem}") from None
         self._traffic.crossings.append(crossing)

@@ -13,7 +13,6 @@ from gateway.front.auth.task_ids import TaskIds
 from gateway.front.body import read_body
 from gateway.front.failures import explain, response_for
 from gateway.front.http import Refusal, RefusalResponse, accepted_types
-from gateway.front.nesting import decode_in_turns
 from gateway.front.open_listens import Listen, OpenListens
 from gateway.front.responder import Responder
 from gateway.front.server import Front
@@ -35,6 +34,7 @@ from gateway.protocol.jsonrpc import (
     Message,
     Notification,
     Response,
+    decoding,
     encode_notification,
     encode_response,
     field,
@@ -52,6 +52,7 @@ from gateway.telemetry.report import (
     outcome_of,
     requires_input,
 )
+from gateway.turns import in_turns
 from gateway.upstream.seam import Caller, Challenge, Request, Upstream, UpstreamFault
 
 
@@ -151,7 +152,7 @@ class ModernEndpoint:
         """The whole handler of POST `/mcp`, for a server that has no legacy clients."""
         limits = self._entrance().settings.limits
         body = await read_body(request, limits)
-        message = await decode_in_turns(body, limits.nesting)
+        message = await in_turns(decoding(body, limits.nesting), len(body))
         if message.method == "initialize" and message.id is not UNSET and not _has_envelope(message):
             try:
                 requested = field(message.params or {}, "protocolVersion", str)

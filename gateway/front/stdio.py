@@ -18,12 +18,12 @@ from gateway.protocol.jsonrpc import (
     Message,
     Notification,
     Response,
-    check_nesting,
-    decode,
+    decoding,
     encode_notification,
     encode_response,
     required,
 )
+from gateway.protocol.steps import at_once
 from gateway.settings.models import Limits
 from gateway.upstream.seam import Caller, Request, Upstream
 
@@ -47,8 +47,7 @@ class StdioServer:
                 if not (line := await self._lines.read()):
                     return
                 if not line.isspace():
-                    check_nesting(line, self._limits.nesting)
-                    self._receive(decode(line))
+                    self._receive(at_once(decoding(line, self._limits.nesting)))
             except Malformed as problem:
                 await self._lines.write(encode_response(problem.id, Response(error=problem.error)))
 

@@ -15,6 +15,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from gateway.protocol import scan
 from gateway.protocol.bounds import OPENED_VALUES
 from gateway.protocol.errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, Error, RpcError
+from gateway.protocol.steps import Steps, at_once
 
 T = TypeVar("T")
 
@@ -64,10 +65,12 @@ class Malformed(RpcError):
 
     @classmethod
     def of(cls, data: bytes, code: int, message: str) -> "Malformed":
-        """The error for `data`, with its id if that can be found. `data` may be only a message's `ends`."""
+        """The error for `data`, with its id if that can be found: in a large message, only at its `ends`."""
+        if len(data) > _SMALL_BYTES:
+            data = ends(data)
         for candidate in (data, _outline(data)):
-            with suppress(msgspec.ValidationError, Malformed):
-                found: _Addressed = _parse(candidate, _decoder(_Addressed))
+            with suppress(Malformed):
+                found = at_once(_parsing(candidate, _reading_address))
                 return cls(code, message, *((None, found.id) if found.method is UNSET else (found.id, None)))
         return cls(code, message)
 
@@ -177,49 +180,45 @@ def required(source: Fields, name: str, kind: type[T]) -> T:
 
 def decode(data: bytes) -> Message:
     """Read one message, or raise `Malformed`."""
-    try:
-        message: Message = _parse(data, _decode_message if len(data) <= _SMALL_BYTES else _decode_large)
-    except msgspec.ValidationError as problem:
-        message = _salvage(data, problem)
-    if message.method is None:
-        if (message.result is None) != (message.error is None):
-            return message
-        raise Malformed.of(data, INVALID_REQUEST, "A message needs a method, or else one of result and error")
-    if message.id is None:
-        # Serialisers that write absent fields as null send notifications this way.
-        if not message.method.startswith("notifications/"):
-            raise Malformed(INVALID_REQUEST, "A request's id must not be null")
-        message.id = UNSET
-    return message
+    if len(data) <= _SMALL_BYTES and data.isascii():
+        try:  # The usual message is spared the steps.
+            return _checked(_decode_message(data), data)
+        except (msgspec.DecodeError, RecursionError):
+            pass
+    return at_once(decoding(data))
 
 
-def split_batch(data: bytes, limit: int = OPENED_VALUES, setting: str = "") -> list[bytes] | None:
-    """The items of a JSON array, or None if the data is something else. `setting` names the limit."""
-    if not is_batch(data):
-        return None
+def decoding(data: bytes, nesting: int | None = None) -> Steps[Message]:
+    """`decode` in steps. With `nesting`, a message that is nested deeper is `Malformed` too."""
+    if nesting:
+        yield from _checking_nesting(data, nesting)
+    return _checked((yield from _parsing(data, _reading_message)), data)
 
-    def split(array: bytes) -> list[Raw]:
+
+def decoding_all(data: bytes) -> Steps[list[tuple[Message, bytes]]]:
+    """A server's message, or all those of its batch, each with its own bytes."""
+    found = []
+    for item in (is_batch(data) and (yield from splitting(data))) or [data]:
+        found.append(((yield from decoding(item)), item))
+    return found
+
+
+def splitting(
+    batch: bytes, nesting: int | None = None, limit: int = OPENED_VALUES, setting: str = ""
+) -> Steps[list[bytes]]:
+    """The items of what `is_batch`, unless there are more than `limit`, which `setting` names."""
+
+    def reading_items(array: bytes) -> Steps[list[Raw]]:
+        yield
         if scan.has_more_items(array.rstrip(), limit):
             most = f"{setting} ({limit})" if setting else limit
             raise Malformed(INVALID_REQUEST, f"A batch holds from 1 to {most} messages")
+        yield
         return _decoder(list[Raw])(array)  # type: ignore[no-any-return]
 
-    return [bytes(item) for item in _parse(data, split)]
-
-
-def may_nest_deeper(data: bytes, limit: int) -> bool:
-    """Spares most small messages the scan. For a large one, counting would cost as much as scanning."""
-    size = len(data)
-    return size > limit and (size > scan.CHUNK_BYTES or data.count(b"[") + data.count(b"{") > limit)
-
-
-def check_nesting(data: bytes, limit: int) -> None:
-    if may_nest_deeper(data, limit) and any(scan.nests_deeper(data, limit)):
-        raise too_deep(data, limit)
-
-
-def too_deep(data: bytes, limit: int) -> Malformed:
-    return Malformed.of(data, INVALID_REQUEST, f"The message is nested deeper than limits.nesting ({limit})")
+    if nesting:
+        yield from _checking_nesting(batch, nesting)
+    return [bytes(item) for item in (yield from _parsing(batch, reading_items))]
 
 
 def ends(data: bytes) -> bytes:
@@ -298,21 +297,25 @@ def _plain(counted: dict[_Name, Raw]) -> Fields:
     return {str(name): value for name, value in counted.items()}
 
 
-def _parse(data: bytes, decoder: Any) -> Any:
+def _checking_nesting(data: bytes, limit: int) -> Steps[None]:
+    # Counting spares most small messages the scan. For a large one it would cost as much.
+    may_be_deeper = len(data) > scan.CHUNK_BYTES or data.count(b"[") + data.count(b"{") > limit
+    if may_be_deeper and (yield from scan.nests_deeper(data, limit)):
+        reason = f"The message is nested deeper than limits.nesting ({limit})"
+        raise Malformed.of(data, INVALID_REQUEST, reason)
+
+
+def _parsing(data: bytes, reading: Callable[[bytes], Steps[T]]) -> Steps[T]:
     try:
         if not data.isascii():
             data = data.removeprefix(codecs.BOM_UTF8)
-            scan.check_utf8(data)  # Raw would let invalid UTF-8 through.
+            yield from scan.checking_utf8(data)  # Raw would let invalid UTF-8 through.
         try:
-            return decoder(data)
-        except msgspec.ValidationError:
-            raise
+            return (yield from reading(data))
         except msgspec.DecodeError:
-            if (mended := scan.mend_surrogates(data)) is data:
+            if (mended := (yield from scan.mending_surrogates(data))) is data:
                 raise
-            return decoder(mended)
-    except msgspec.ValidationError:
-        raise
+        return (yield from reading(mended))
     except (msgspec.DecodeError, UnicodeDecodeError) as problem:
         raise Malformed(PARSE_ERROR, f"Not valid JSON: {problem}") from None
     except TooManyValues as problem:
@@ -321,15 +324,43 @@ def _parse(data: bytes, decoder: Any) -> Any:
         raise Malformed(PARSE_ERROR, "The message is nested too deeply to read") from None
 
 
-def _salvage(data: bytes, problem: msgspec.ValidationError) -> Message:
+def _reading_address(data: bytes) -> Steps[_Addressed]:
+    yield
+    return _decoder(_Addressed)(data)  # type: ignore[no-any-return]
+
+
+def _reading_message(data: bytes) -> Steps[Message]:
+    yield
+    try:
+        return _decode_message(data) if len(data) <= _SMALL_BYTES else _decode_large(data)
+    except msgspec.ValidationError as problem:
+        return (yield from _salvaging(data, problem))
+
+
+def _salvaging(data: bytes, problem: msgspec.ValidationError) -> Steps[Message]:
     """Accept `[]` for an empty object, as PHP and Lua write it; refuse any other wrong shape."""
+    yield
     with suppress(msgspec.ValidationError):
-        members = _parse(data, lambda text: open_as(text, Fields, "The message"))
+        members = open_as(data, Fields, "The message")
         empty = [name for name in ("params", "result") if _EMPTY_ARRAY.match(members.get(name, b""))]
         if empty:
-            return _parse(encode(members | dict.fromkeys(empty, Raw(b"{}"))), _decode_large)  # type: ignore[no-any-return]
+            yield
+            return _decode_large(encode(members | dict.fromkeys(empty, Raw(b"{}"))))
     code = INVALID_PARAMS if "$.params" in str(problem) else INVALID_REQUEST
     raise Malformed.of(data, code, f"Not a JSON-RPC message: {problem}")
+
+
+def _checked(message: Message, data: bytes) -> Message:
+    if message.method is None:
+        if (message.result is None) != (message.error is None):
+            return message
+        raise Malformed.of(data, INVALID_REQUEST, "A message needs a method, or else one of result and error")
+    if message.id is None:
+        # Serialisers that write absent fields as null send notifications this way.
+        if not message.method.startswith("notifications/"):
+            raise Malformed(INVALID_REQUEST, "A request's id must not be null")
+        message.id = UNSET
+    return message
 
 
 def _outline(data: bytes) -> bytes:

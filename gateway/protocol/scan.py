@@ -8,11 +8,13 @@ import codecs
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any
 
 import msgspec
 from msgspec import Raw
+
+from gateway.protocol.steps import Steps
 
 CHUNK_BYTES = 128 * 1024
 MENDED_SURROGATES = 100_000
@@ -23,20 +25,23 @@ _BRACKETS_AS_BITS = bytes.maketrans(b"[{]}", b"1100")
 _LONE_SURROGATE = re.compile(
     rb"\\u[dD](?:[89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F][0-9a-fA-F]{2})"
 )
+_PAIR_BYTES = len(rb"\ud83d\ude00")
 _ERROR_PLACE = re.compile(r"\(byte (\d+)\)$")
 _skip_value = msgspec.json.Decoder(Raw).decode
 
 
-def nests_deeper(data: bytes, limit: int) -> Iterator[bool]:
-    """For each chunk of the data in turn, whether its nesting passes the limit. Stop at the first True."""
+def nests_deeper(data: bytes, limit: int) -> Steps[bool]:
     depth, states = 0, _depth_states(limit)
     for bits in _outside_strings(data, _BRACKETS_AS_BITS, _NOT_BRACKETS):
         size = len(bits) // 8 + 1
         packed, state = int(bits.ljust(size * 8, b"0"), 2), states[depth]
         for byte in packed.to_bytes(size):
             state = state[byte]
-        yield state is states[-1]
+        if state is states[-1]:
+            return True
         depth = max(depth + 2 * packed.bit_count() - len(bits), 0)
+        yield
+    return False
 
 
 def has_more_values(data: bytes | Raw, limit: int) -> bool:
@@ -69,28 +74,40 @@ def value_end(data: bytes, start: int) -> tuple[int, bool]:
     return len(data), True
 
 
-def check_utf8(data: bytes) -> None:
+def checking_utf8(data: bytes) -> Steps[None]:
     """Raises `UnicodeDecodeError`. As one string, a message with one emoji takes four times its size."""
     decoder = codecs.getincrementaldecoder("utf-8")()
     for start in range(0, len(data), CHUNK_BYTES):
         decoder.decode(data[start : start + CHUNK_BYTES], start + CHUNK_BYTES >= len(data))
+        yield
 
 
-def mend_surrogates(data: bytes) -> bytes:
+def mending_surrogates(data: bytes) -> Steps[bytes]:
     """JavaScript writes half an emoji as a lone surrogate, which msgspec refuses. Each becomes U+FFFD.
 
     Every byte keeps its place. With nothing to mend, the result is `data` itself.
     """
     if b"\\" not in data:
         return data
-    found = _LONE_SURROGATE.finditer(data.replace(b"\\\\", b"__"))
-    starts = [match.start() for match in islice(found, MENDED_SURROGATES)]
-    del found  # It holds a copy of the data.
+    starts = yield from _finding_lone_surrogates(data)
     if not starts:
         return data
     view = memoryview(data)
     begins = (0, *(start + len(rb"\ufffd") for start in starts))
     return rb"\ufffd".join(view[begin:end] for begin, end in zip(begins, (*starts, len(data)), strict=True))
+
+
+def _finding_lone_surrogates(data: bytes) -> Steps[list[int]]:
+    yield
+    escapes, starts = data.replace(b"\\\\", b"__"), list[int]()
+    for begin in range(0, len(data), CHUNK_BYTES):
+        yield
+        end = begin + CHUNK_BYTES
+        found = _LONE_SURROGATE.finditer(escapes, begin, end + _PAIR_BYTES)
+        starts += (match.start() for match in found if match.start() < end)
+        if len(starts) >= MENDED_SURROGATES:
+            break
+    return starts[:MENDED_SURROGATES]
 
 
 def _outside_strings(data: bytes | Raw, table: bytes | None, dropped: bytes) -> Iterator[bytes]:

@@ -5,22 +5,23 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self, cast
+from typing import Self
 
-from gateway.background import is_set_within, until
+from gateway.background import BackgroundTasks, Usage, is_set_within, until
 from gateway.protocol.jsonrpc import one_line
 from gateway.settings.models import UpstreamSettings
-from gateway.turns import Turn
+from gateway.turns import Turn, in_turns
 from gateway.upstream.child_output import (
     LOG_LINE_BYTES,
     ErrorLog,
     LineSplitter,
     LoseAnswer,
     MessageReader,
+    ReadLine,
     TakeMessage,
 )
 from gateway.upstream.seam import NotSent
@@ -36,6 +37,7 @@ HURRIED_SECONDS = 0.5
 """Takes the place of `STOP_SECONDS` when the gateway is about to be killed, or the stop is cancelled."""
 LAST_WORDS_SECONDS = 0.5
 """How long a child that is ending gets to exit, and its output to arrive."""
+CHUNK_BYTES = 1 << 18
 
 _running: set[ProcessTree] = set()
 
@@ -84,7 +86,7 @@ async def start_child(command: Command, limit: int, take: TakeMessage, lose: Los
         raise NotSent(f"Cannot start the server {command.argv[0]}: {_why_not(command, problem)}") from None
     child = ChildProcess(tree, command.label)
     try:
-        await child.connect(LineSplitter(limit, MessageReader(limit, take, lose, command.label).read))
+        await child.connect(limit, MessageReader(limit, take, lose, command.label).reading)
     except BaseException:
         child.kill()
         raise
@@ -138,7 +140,8 @@ class ChildProcess:
         _running.add(tree)
         self._errors = ErrorLog(label)
         self._exited = asyncio.Event()
-        self._outputs: list[_OutputPipe] = []
+        self._readers = BackgroundTasks()
+        self._lines_in_hand = Usage()
         self._transports: list[asyncio.BaseTransport] = []
 
     @property
@@ -150,13 +153,14 @@ class ChildProcess:
         """The last lines of its standard error. They may hold secrets: they are for the operator alone."""
         return self._errors.last_words()
 
-    async def connect(self, lines: LineSplitter) -> None:
+    async def connect(self, limit: int, reading: ReadLine) -> None:
         """Join the child's pipes to the event loop. Only `start_child` calls this."""
         loop, root = asyncio.get_running_loop(), self._tree.root
         threading.Thread(target=self._await_exit, args=(loop,), daemon=True).start()
         self._input, _ = await loop.connect_write_pipe(lambda: _InputPipe(self), root.stdin)
-        await self._read(root.stdout, _OutputPipe(lines, self.end))
-        await self._read(root.stderr, _OutputPipe(LineSplitter(LOG_LINE_BYTES, self._errors.read)))
+        messages = self._readers.spawn(self._read(await self._open(root.stdout), limit, reading))
+        messages.add_done_callback(lambda _: self.end())
+        self._readers.spawn(self._read(await self._open(root.stderr), LOG_LINE_BYTES, self._errors.reading))
 
     def is_open(self) -> bool:
         if self._input.is_closing():  # A pipe breaks a moment before the loop reports it.
@@ -176,10 +180,10 @@ class ChildProcess:
 
     async def describe_end(self) -> str:
         """Wait for what the child wrote before it ended, and say how it ended, in words fit for a client."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LAST_WORDS_SECONDS):
-                for event in (self._exited, *(output.closed for output in self._outputs)):
-                    await event.wait()
+        await self._await_output()
+        if self._lines_in_hand.count:  # A large answer has arrived, and only waits for its turns.
+            await self._lines_in_hand.until_idle()
+            await self._await_output()
         status = self._tree.root.returncode
         if status is None:
             return "stopped answering"
@@ -210,12 +214,33 @@ class ChildProcess:
             await until(self._tree.is_gone, asyncio.get_running_loop().time() + seconds)
         finally:
             self.kill()
-            await is_set_within(self._exited, LAST_WORDS_SECONDS)
+            await self._await_output()
+            self._readers.cancel()
 
-    async def _read(self, pipe: object, output: "_OutputPipe") -> None:
-        transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: output, pipe)
-        self._outputs.append(output)
+    async def _await_output(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_WORDS_SECONDS):
+                await self._exited.wait()
+                await self._readers.wait()
+
+    async def _open(self, pipe: object) -> asyncio.StreamReader:
+        output, loop = asyncio.StreamReader(), asyncio.get_running_loop()
+        transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(output), pipe)
         self._transports.append(transport)
+        return output
+
+    async def _read(self, output: asyncio.StreamReader, limit: int, reading: ReadLine) -> None:
+        """Nothing more is read while a line waits for its turn, so the pipe fills up and the child waits."""
+        lines, is_open = LineSplitter(limit), True
+        while is_open:
+            is_open = bool(chunk := await output.read(CHUNK_BYTES))
+            turn = Turn()
+            for line, whole in lines.feed(chunk or b"\n"):
+                if line and not line.isspace():
+                    with self._lines_in_hand:
+                        await in_turns(reading(line, whole), len(line))
+                del line  # It may be large, and the next may be long in coming.
+                await turn.give_way()
 
     def _await_exit(self, loop: asyncio.AbstractEventLoop) -> None:
         self._tree.root.wait()
@@ -239,56 +264,3 @@ class _InputPipe(asyncio.BaseProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._child.end()
-
-
-class _OutputPipe(asyncio.Protocol):
-    """Feeds one output of a child to a `LineSplitter`, for a turn at a time. Meanwhile the pipe fills up."""
-
-    _transport: asyncio.ReadTransport
-
-    def __init__(self, lines: LineSplitter, on_close: Callable[[], None] = lambda: None) -> None:
-        self.closed = asyncio.Event()
-        self._lines = lines
-        self._on_close = on_close
-        self._unfed = b""
-        self._is_lost = False
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.ReadTransport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        if self._unfed:
-            self._unfed += data
-        else:
-            self._feed(data)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._is_lost = True
-        if not self._unfed:
-            self._finish()
-
-    def _feed(self, data: bytes) -> None:
-        turn, start = Turn(), 0
-        while start < len(data) and not turn.is_over:
-            end = data.find(b"\n", start) + 1 or len(data)
-            self._lines.feed(data[start:end])
-            start = end
-        self._unfed = data[start:]
-        if self._unfed:
-            if not self._transport.is_closing():
-                self._transport.pause_reading()
-            asyncio.get_running_loop().call_soon(self._go_on)
-
-    def _go_on(self) -> None:
-        self._feed(self._unfed)
-        if self._unfed:
-            return
-        if self._is_lost:
-            self._finish()
-        elif not self._transport.is_closing():
-            self._transport.resume_reading()
-
-    def _finish(self) -> None:
-        self._lines.flush()
-        self.closed.set()
-        self._on_close()

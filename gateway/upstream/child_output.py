@@ -3,11 +3,12 @@
 import logging
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from gateway.protocol.errors import INTERNAL_ERROR
-from gateway.protocol.jsonrpc import END_BYTES, Id, Malformed, Message, decode, ends, split_batch
-from gateway.protocol.scan import mend_surrogates, value_end
+from gateway.protocol.jsonrpc import END_BYTES, Id, Malformed, Message, decoding_all, ends
+from gateway.protocol.scan import mending_surrogates, value_end
+from gateway.protocol.steps import Steps
 from gateway.upstream.seam import OutcomeUnknown
 from gateway.upstream.wire import TooLarge
 
@@ -23,6 +24,8 @@ TakeMessage = Callable[[Message, bytes], None]
 """Gets each message, decoded and as the child wrote it."""
 LoseAnswer = Callable[[Id, OutcomeUnknown], None]
 """Gets the id of a request whose response came but is too large or broken."""
+ReadLine = Callable[[bytes, bool], Steps[None]]
+"""Gets a line, and whether it is whole."""
 
 _MESSAGE_START = re.compile(rb'\{\s*"(?:jsonrpc|id|result|error|method|params)"\s*:')
 _JSON_START = re.compile(rb'\{\s*(?:"|$)')
@@ -31,25 +34,20 @@ _JSON_START = re.compile(rb'\{\s*(?:"|$)')
 class LineSplitter:
     """Cuts chunks into lines, in linear time. Of a line past the limit it keeps only the two ends."""
 
-    def __init__(self, limit: int, take: Callable[[bytes, bool], None]) -> None:
+    def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._take = take
         self._pieces: list[bytes] = []
         self._size = 0
 
-    def feed(self, chunk: bytes) -> None:
+    def feed(self, chunk: bytes) -> Iterator[tuple[bytes, bool]]:
+        """Each line that the chunk completes, and whether it is whole."""
         start = 0
         while (end := chunk.find(b"\n", start)) >= 0:
             self._hold(chunk[start:end])
-            self.flush()
-            start = end + 1
+            line, whole = b"".join(self._pieces), self._size <= self._limit
+            self._pieces, self._size, start = [], 0, end + 1
+            yield line, whole
         self._hold(chunk[start:])
-
-    def flush(self) -> None:
-        line, whole = b"".join(self._pieces), self._size <= self._limit
-        self._pieces, self._size = [], 0
-        if line and not line.isspace():
-            self._take(line, whole)
 
     def _hold(self, piece: bytes) -> None:
         if not piece:
@@ -71,19 +69,22 @@ class MessageReader:
         self._is_torn = False
         """Set from unreadable JSON until the next message: the lines between may be pieces of a result."""
 
-    def read(self, line: bytes, whole: bool) -> None:
-        if whole and self._deliver(line):
+    def reading(self, line: bytes, whole: bool) -> Steps[None]:
+        if whole and (yield from self._delivering(line)):
             return
+        yield
         json = _JSON_START.search(line)
         if (text := line[: json.start()] if json else line).strip() and not self._is_torn:
             log.info("%s: %s", self._label, _readable(text[:LOG_LINE_BYTES]))
-        if json and not (whole and self._salvage(line)):
+        if json and not (whole and (yield from self._salvaging(line))):
+            yield
             self._reject(line[(_MESSAGE_START.search(line) or json).start() :], whole)
 
-    def _salvage(self, line: bytes) -> bool:
+    def _salvaging(self, line: bytes) -> Steps[bool]:
         """Deliver the messages that share a line with other text, such as a progress bar. False if none."""
-        line, position, is_found = mend_surrogates(line), 0, False
+        line, position, is_found = (yield from mending_surrogates(line)), 0, False
         for _ in range(STARTS_TRIED):
+            yield
             if not (start := _MESSAGE_START.search(line, position)):
                 break
             try:
@@ -91,15 +92,15 @@ class MessageReader:
             except RecursionError:
                 break
             if is_whole:
-                is_found |= self._deliver(line[start.start() : position])
+                is_found |= yield from self._delivering(line[start.start() : position])
             else:
                 # What came before the mistake was inside the broken value: data, and no message.
                 position = max(start.end(), position - len(b'{"'))
         return is_found
 
-    def _deliver(self, data: bytes) -> bool:
+    def _delivering(self, data: bytes) -> Steps[bool]:
         try:
-            messages = [(decode(item), item) for item in split_batch(data) or (data,)]
+            messages = yield from decoding_all(data)
         except Malformed:
             return False
         self._is_torn = False
@@ -125,7 +126,8 @@ class ErrorLog:
         self._label = label
         self._last_lines: deque[str] = deque(maxlen=LAST_LINES)
 
-    def read(self, line: bytes, whole: bool) -> None:
+    def reading(self, line: bytes, whole: bool) -> Steps[None]:
+        yield
         text = _readable(line if whole else line[:END_BYTES] + b" ... " + line[-END_BYTES:])
         self._last_lines.append(text)
         log.info("%s: %s", self._label, text)

@@ -1,6 +1,5 @@
 """A modern server over Streamable HTTP: one POST a request (2026-07-28, basic/transports/streamable-http)."""
 
-from functools import partial
 from itertools import count
 
 from aiohttp import ClientResponse
@@ -16,9 +15,9 @@ from gateway.protocol.headers import (
     VERSION_HEADER,
     encode_value,
 )
-from gateway.protocol.jsonrpc import Malformed, Response, decode, field
+from gateway.protocol.jsonrpc import Malformed, Response, decode, decoding, field
 from gateway.settings.models import Limits
-from gateway.turns import in_own_turn
+from gateway.turns import BRIEF_BYTES, in_turns
 from gateway.upstream.connection import Connection, no_response_fault
 from gateway.upstream.replies import ReplyReader, arrived_body, is_event_stream
 from gateway.upstream.seam import Notify, Request
@@ -46,12 +45,12 @@ class HttpUpstream:
         with SilenceLimit(self._silence_timers) as silence:
             reply = await self.connection.send("POST", headers, encode_outgoing(request, id))
             if (body := arrived_body(reply, self._limit)) is not None:
-                return _response_in(reply, id, body)
+                return await _response_in(reply, id, body)
             with self.connection.reading(reply):
                 events = ReplyReader(reply, self._limit, silence, account=request.caller.account)
                 if is_event_stream(reply):
                     return await _follow_stream(events, reply, id, request, notify, silence)
-                return await in_own_turn(partial(_response_in, reply, id), (await anext(events)).data)
+                return await _response_in(reply, id, (await anext(events)).data)
 
     async def close(self) -> None:
         self._silence_timers.close()
@@ -75,9 +74,9 @@ class HttpUpstream:
         return headers
 
 
-def _response_in(reply: ClientResponse, id: int, body: bytes) -> Response:
+async def _response_in(reply: ClientResponse, id: int, body: bytes) -> Response:
     try:
-        message = decode(body)
+        message = decode(body) if len(body) <= BRIEF_BYTES else await in_turns(decoding(body), len(body))
     except Malformed as problem:
         raise no_response_fault(reply, _unreadable(problem, id) or "no JSON-RPC response") from None
     if not is_response_to(message, id):
@@ -98,7 +97,7 @@ async def _follow_stream(
         if event.name != "message" or not event.data:
             continue
         try:
-            message = await in_own_turn(decode, event.data)
+            message = await in_turns(decoding(event.data), len(event.data))
         except Malformed as problem:
             ending = (
                 _unreadable(problem, id)

@@ -215,9 +215,10 @@ async def over_stdio(*args, env=None):
         await process.stdin.drain()
 
     async def read():
-        lines = LineSplitter(UNLIMITED, lambda line, _: peer.hear(line))
+        lines = LineSplitter(UNLIMITED)
         while await peer.reading.wait() and (chunk := await process.stdout.read(UNLIMITED)):
-            lines.feed(chunk)
+            for line, _ in lines.feed(chunk):
+                peer.hear(line)
 
     async def read_log():
         async for line in process.stderr:

@@ -2,24 +2,62 @@ import asyncio
 
 import pytest
 
-from gateway.turns import LARGE_BYTES, in_own_turn
+from gateway import turns
+from gateway.turns import BRIEF_BYTES, LARGE_BYTES, in_turns
+
+
+@pytest.fixture
+def reading(monkeypatch):
+    """Makes steps that each take a second by the clock of the turns, and that are noted in `order`."""
+    order = []
+    monkeypatch.setattr(turns, "monotonic", lambda: len(order))
+
+    def reading(name, count=2):
+        for _ in range(count):
+            order.append(name)
+            asyncio.get_running_loop().call_soon(order.append, "other")
+            yield
+        return name
+
+    reading.order = order
+    return reading
 
 
 @pytest.mark.parametrize(
     ("size", "expected"),
-    [(LARGE_BYTES, ["other", "parse", "other", "go on"]), (LARGE_BYTES - 1, ["parse", "go on"])],
+    [
+        (BRIEF_BYTES, ["a", "a"]),
+        (BRIEF_BYTES + 1, ["a", "other", "a", "other"]),
+        (LARGE_BYTES, ["other", "a", "other", "a", "other"]),
+    ],
 )
-async def test_others_are_served_around_the_parsing_of_a_large_message_alone(size, expected):
-    order = []
+async def test_others_are_served_between_the_steps_unless_the_message_is_brief(reading, size, expected):
+    if size == LARGE_BYTES:
+        asyncio.get_running_loop().call_soon(reading.order.append, "other")
+    assert await in_turns(reading("a"), size) == "a"
+    assert reading.order == expected
 
-    def arrive():
-        asyncio.get_running_loop().call_soon(order.append, "other")
 
-    def parse(data):
-        order.append("parse")
-        arrive()
-        return len(data)
+async def test_large_messages_are_read_one_after_another(reading):
+    assert await asyncio.gather(*(in_turns(reading(name), LARGE_BYTES) for name in "ab")) == ["a", "b"]
+    assert reading.order == ["a", "other", "a", "other", "b", "other", "b", "other"]
 
-    arrive()
-    assert await in_own_turn(parse, bytes(size)) == size
-    assert [*order, "go on"] == expected
+
+async def test_a_smaller_message_does_not_queue_behind_a_large_one(reading):
+    large = asyncio.create_task(in_turns(reading("large", 10**9), LARGE_BYTES))
+    await asyncio.sleep(0)
+    assert await in_turns(reading("smaller"), LARGE_BYTES - 1) == "smaller"
+    assert large.cancel()
+
+
+async def test_a_reader_that_is_cancelled_or_fails_makes_way_for_the_next(reading):
+    def failing():
+        yield
+        raise ValueError("broken")
+
+    steps = reading("endless", 10**9), failing(), reading("last")
+    endless, broken, last = (asyncio.create_task(in_turns(each, LARGE_BYTES)) for each in steps)
+    await asyncio.sleep(0)
+    endless.cancel()
+    assert await last == "last"
+    assert str(broken.exception()) == "broken"

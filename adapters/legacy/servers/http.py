@@ -22,9 +22,9 @@ from adapters.legacy.servers.link import (
 )
 from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
-from gateway.protocol.jsonrpc import Malformed, Message, Response, decode, encode, split_batch
+from gateway.protocol.jsonrpc import Malformed, Message, Response, decoding_all, encode
 from gateway.settings.models import Limits
-from gateway.turns import in_own_turn
+from gateway.turns import in_turns
 from gateway.upstream.connection import no_response_fault
 from gateway.upstream.replies import is_event_stream
 from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault
@@ -41,12 +41,8 @@ _REFUSAL_BYTES = 4096
 async def messages_in(event: sse.Event) -> list[Message]:
     if event.name == "message" and event.data:
         with suppress(Malformed):
-            return await in_own_turn(_decode_all, event.data)
+            return [message for message, _ in await in_turns(decoding_all(event.data), len(event.data))]
     return []
-
-
-def _decode_all(data: bytes) -> list[Message]:
-    return [decode(item) for item in split_batch(data) or [data]]
 
 
 def opened_stream(reply: ClientResponse) -> bool:

@@ -14,7 +14,6 @@ from adapters.legacy.transports import dispatch
 from gateway.background import until
 from gateway.front.failures import internal
 from gateway.front.modern import is_modern
-from gateway.front.nesting import decode_in_turns
 from gateway.front.responder import Outgoing, within_budget
 from gateway.protocol.envelope import MODERN_VERSION
 from gateway.protocol.errors import INVALID_REQUEST, METHOD_NOT_FOUND, RpcError
@@ -23,11 +22,12 @@ from gateway.protocol.jsonrpc import (
     Malformed,
     Message,
     Response,
+    decoding,
     encode_response,
     is_batch,
 )
 from gateway.shares.budget import SMALL_BYTES
-from gateway.turns import Turn
+from gateway.turns import Turn, in_turns
 from gateway.upstream.seam import Caller, Challenge
 
 Write = Callable[[bytes], Awaitable[None]]
@@ -87,7 +87,8 @@ class ClientConnection:
                 await dispatch.batch(self.session, data, self.caller, self)
                 return
             if message is None:
-                message = await decode_in_turns(data, self._sessions.runtime.settings().limits.nesting)
+                nesting = self._sessions.runtime.settings().limits.nesting
+                message = await in_turns(decoding(data, nesting), len(data))
             id = dispatch.request_id(message)
             if self._own_stream is None and id is not None:
                 async with self._opening:

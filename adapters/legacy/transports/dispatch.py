@@ -13,22 +13,23 @@ from adapters.legacy.sessions.handshake import client_info, open_session
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session
 from gateway.front.failures import EXPECTED_FAILURES, internal, response_for
-from gateway.front.nesting import check_nesting_in_turns
 from gateway.protocol.errors import INVALID_REQUEST, RpcError
 from gateway.protocol.jsonrpc import (
     Id,
     Malformed,
     Message,
     Response,
-    decode,
+    decoding,
     encode_response,
     fields,
-    split_batch,
+    splitting,
 )
+from gateway.protocol.steps import Steps
+from gateway.settings.models import Limits
 from gateway.shares.budget import SMALL_BYTES
 from gateway.telemetry.causes import cause_of
 from gateway.telemetry.report import CallReport, Client
-from gateway.turns import Turn
+from gateway.turns import in_turns
 from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown
 
 log = logging.getLogger("eragate")
@@ -137,14 +138,7 @@ async def batch(session: Session, data: bytes, caller: Caller, channel: ReplyCha
     """Treat each item as if it had come alone. False if no response will follow."""
     if "batches" not in session.features:
         raise Malformed(INVALID_REQUEST, f"Protocol version {session.client.protocol} has no batches")
-    limit = session.limits.session_calls
-    if not (items := split_batch(data, limit, "limits.session_calls")):
-        raise Malformed(INVALID_REQUEST, f"A batch holds from 1 to limits.session_calls ({limit}) messages")
-    await check_nesting_in_turns(data, session.limits.nesting)
-    messages, turn = [], Turn()
-    for item in items:
-        messages.append(_decode_item(item))
-        await turn.give_way()
+    messages = await in_turns(_decoding_batch(data, session.limits), len(data))
     answered = sum(isinstance(m, Malformed) or request_id(m) is not None for m in messages)
     gathered = BatchChannel(channel, answered, caller.account)
     for message in messages:
@@ -157,8 +151,18 @@ async def batch(session: Session, data: bytes, caller: Caller, channel: ReplyCha
     return answered > 0
 
 
-def _decode_item(item: bytes) -> Message | Malformed:
-    try:
-        return decode(item)
-    except Malformed as problem:
-        return problem
+def splitting_batch(data: bytes, limits: Limits) -> Steps[list[bytes]]:
+    return splitting(data, limits.nesting, limits.session_calls, "limits.session_calls")
+
+
+def _decoding_batch(data: bytes, limits: Limits) -> Steps[list[Message | Malformed]]:
+    if not (items := (yield from splitting_batch(data, limits))):
+        reason = f"A batch holds from 1 to limits.session_calls ({limits.session_calls}) messages"
+        raise Malformed(INVALID_REQUEST, reason)
+    messages: list[Message | Malformed] = []
+    for item in items:
+        try:
+            messages.append((yield from decoding(item)))
+        except Malformed as problem:
+            messages.append(problem)
+    return messages

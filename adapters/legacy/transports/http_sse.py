@@ -17,13 +17,12 @@ from gateway.front.auth.sites import SSE_PATH, mount_path
 from gateway.front.body import read_body
 from gateway.front.failures import EXPECTED_FAILURES
 from gateway.front.http import EventStream, Refusal
-from gateway.front.nesting import check_nesting_in_turns
 from gateway.front.server import Front
 from gateway.protocol import sse
-from gateway.protocol.jsonrpc import Malformed, Message, decode, encode, load, split_batch
+from gateway.protocol.jsonrpc import Malformed, Message, decoding, encode, is_batch, load
 from gateway.shares.ledger import Ledger
 from gateway.store.base import StoreError
-from gateway.turns import in_own_turn
+from gateway.turns import in_turns
 from gateway.upstream.seam import Caller
 
 TRANSPORT = "http+sse"
@@ -88,9 +87,10 @@ class HttpSse:
         try:
             body = await read_body(request, limits, skim=True)
             if id in self._clients or self._sessions.store.shared:
-                await check_nesting_in_turns(body, limits.nesting)
-                if split_batch(body, limits.session_calls, "limits.session_calls") is None:
-                    message = await in_own_turn(decode, body)
+                if is_batch(body):
+                    await in_turns(dispatch.splitting_batch(body, limits), len(body))
+                else:
+                    message = await in_turns(decoding(body, limits.nesting), len(body))
         except Malformed as problem:
             if problem.id is None and problem.answers is None:
                 raise

@@ -20,7 +20,6 @@ from gateway.front.body import read_body
 from gateway.front.failures import EXPECTED_FAILURES
 from gateway.front.http import Refusal, accepted_types
 from gateway.front.modern import is_modern
-from gateway.front.nesting import decode_in_turns
 from gateway.front.responder import Responder
 from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
 from gateway.protocol.jsonrpc import (
@@ -29,9 +28,11 @@ from gateway.protocol.jsonrpc import (
     Message,
     Response,
     decode,
+    decoding,
     encode_response,
     is_batch,
 )
+from gateway.turns import in_turns
 from gateway.upstream.rejections import Denial
 from gateway.upstream.seam import Caller, Challenge
 
@@ -66,7 +67,7 @@ class StreamableHttp:
             if len(body) <= limits.nesting:  # A small call is spared the coroutines.
                 message = decode(body)
             else:
-                message = await decode_in_turns(body, limits.nesting)
+                message = await in_turns(decoding(body, limits.nesting), len(body))
         except Malformed as problem:
             if has_session and problem.id is not None:
                 return await self._answer(request, problem.id, self._runtime.refuse(problem, caller))

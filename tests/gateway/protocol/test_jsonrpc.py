@@ -10,18 +10,20 @@ from gateway.protocol.errors import RpcError, error
 from gateway.protocol.jsonrpc import (
     Malformed,
     Response,
-    check_nesting,
     decode,
+    decoding,
     encode,
     encode_request,
     encode_response,
     field,
     fields,
+    is_batch,
     load,
     one_line,
     required,
-    split_batch,
+    splitting,
 )
+from gateway.protocol.steps import at_once
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
@@ -114,8 +116,8 @@ def test_damaged_bytes_are_refused_or_yield_valid_json(data, damage):
     for at, length, splice in damage:
         data = data[:at] + splice + data[at + length :]
     try:
-        check_nesting(data, 256)
-        messages = [decode(item) for item in split_batch(data) or [data]]
+        items = at_once(splitting(data, 256)) if is_batch(data) else []
+        messages = [at_once(decoding(item, 256)) for item in items or [data]]
     except Malformed as refusal:
         assert json.loads(encode_response(refusal.id, Response(error=refusal.error)))["error"]["message"]
         return
@@ -127,16 +129,17 @@ def test_damaged_bytes_are_refused_or_yield_valid_json(data, damage):
 @given(VALUES, st.integers(1, 4))
 def test_nesting_is_measured_without_counting_brackets_in_strings(value, limit):
     try:
-        check_nesting(json.dumps(value).encode(), limit)
-    except Malformed:
-        assert depth(value) > limit
+        at_once(splitting(json.dumps([value]).encode(), limit + 1))
+    except Malformed as refusal:
+        assert depth(value) > limit and "limits.nesting" in str(refusal)
     else:
         assert depth(value) <= limit
 
 
 def test_a_batch_is_split_and_a_single_message_is_not():
-    assert split_batch(b'\xef\xbb\xbf [1, {"a":[2]}]') == [b"1", b'{"a":[2]}']
-    assert split_batch(call(b"{}")) is None
+    assert is_batch(batch := b'\xef\xbb\xbf [1, {"a":[2]}]')
+    assert at_once(splitting(batch)) == [b"1", b'{"a":[2]}']
+    assert not is_batch(call(b"{}"))
 
 
 def test_a_field_of_the_wrong_type_is_named_and_null_is_absent():

@@ -1,13 +1,16 @@
 """The scanners against the JSON library, on random values cut into chunks at every kind of place."""
 
 import json
+from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.protocol import scan, sse
+from gateway.protocol import jsonrpc, scan, sse
 from gateway.protocol.bounds import OPENED_VALUES
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import (
@@ -15,14 +18,16 @@ from gateway.protocol.jsonrpc import (
     Malformed,
     TooManyValues,
     decode,
+    decoding_all,
     encode,
     field,
     load,
     one_line,
     raw,
-    split_batch,
+    splitting,
     too_large,
 )
+from gateway.protocol.steps import at_once
 from tests.support import floods
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
@@ -62,8 +67,8 @@ def test_depth_and_count_are_those_of_the_decoded_value(value, wrappers, style, 
         value = [value]
     data = written(value, style)
     with patch.object(scan, "CHUNK_BYTES", chunk):
-        assert not any(scan.nests_deeper(data, depth(value)))
-        assert not depth(value) or any(scan.nests_deeper(data, depth(value) - 1))
+        assert not at_once(scan.nests_deeper(data, depth(value)))
+        assert not depth(value) or at_once(scan.nests_deeper(data, depth(value) - 1))
         assert scan.has_more_values(data, count(value) - 1)
         assert not scan.has_more_values(data, count(value))
 
@@ -74,9 +79,9 @@ def test_a_batch_is_refused_for_its_own_length_alone(items, limit, style, space)
     data = space + written(items, style) + space
     if len(items) > limit:
         with pytest.raises(Malformed, match=rf"from 1 to the.limit \({limit}\)"):
-            split_batch(data, limit, "the.limit")
+            at_once(splitting(data, None, limit, "the.limit"))
     else:
-        assert [json.loads(item) for item in split_batch(data, limit)] == items
+        assert [json.loads(item) for item in at_once(splitting(data, None, limit))] == items
 
 
 @seeded
@@ -89,11 +94,12 @@ def test_a_value_ends_where_the_library_stops_reading(value, style, before, afte
 
 
 @seeded
-@given(st.lists(st.sampled_from([r"\ud83d", r"\uDE00", r"\uDBFF", r"\\", "ud83d", r"\u00e9", "a"])))
-def test_just_the_lone_surrogates_are_mended(pieces):
+@given(st.lists(st.sampled_from([r"\ud83d", r"\uDE00", r"\uDBFF", r"\\", "ud83d", r"\u00e9", "a"])), CHUNKS)
+def test_just_the_lone_surrogates_are_mended(pieces, chunk):
     data = f'"{"".join(pieces)}"'.encode()
     expected = json.loads(data).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    mended = scan.mend_surrogates(data)
+    with patch.object(scan, "CHUNK_BYTES", chunk):
+        mended = at_once(scan.mending_surrogates(data))
     assert (load(mended), len(mended)) == (expected, len(data))
 
 
@@ -103,10 +109,10 @@ def test_utf8_is_judged_as_the_codec_judges_it(before, middle, after, chunk):
     data = before.encode() + middle + after.encode()
     with patch.object(scan, "CHUNK_BYTES", chunk):
         if data.decode(errors="ignore").encode() == data:
-            scan.check_utf8(data)
+            at_once(scan.checking_utf8(data))
         else:
             with pytest.raises(UnicodeDecodeError):
-                scan.check_utf8(data)
+                at_once(scan.checking_utf8(data))
 
 
 @seeded
@@ -136,6 +142,46 @@ def test_a_value_survives_an_event_of_many_lines_among_comments(value, style, pr
 def test_a_large_message_of_any_shape_is_passed_on_unchanged(shape):
     data = floods.call_with(floods.SHAPES[shape](2 << 20))
     assert encode(decode(data)) == data.replace(rb"\ud83d", rb"\ufffd")
+
+
+MENDED = floods.call_with(floods.SHAPES["irregular, then half an emoji"](1 << 20), id=7)
+
+
+@pytest.mark.parametrize(
+    ("data", "passes", "refusal"),
+    [
+        (floods.call_with(floods.irregular(1 << 20), id=7), 1, None),
+        (MENDED, 2, None),
+        (MENDED[:-1] + b',"result":[]}', 4, None),
+        (floods.with_wrong_version_last(MENDED), 3, "Not a JSON-RPC message"),
+        (MENDED.replace(b'"method"', b'"mistyped"'), 2, "needs a method"),
+        (b"[%b]" % MENDED, 5, None),
+    ],
+    ids=["valid", "half an emoji", "[] for an object", "wrong version", "no method", "batch"],
+)
+def test_no_step_passes_over_a_large_message_twice(data, passes, refusal):
+    by_step = [0]
+
+    def counted(decoder):
+        def decode_and_count(text, *arguments, **options):
+            by_step[-1] += len(text) > len(data) // 2
+            return decoder(text, *arguments, **options)
+
+        return decode_and_count
+
+    def counted_decoders(make):
+        return lambda kind: SimpleNamespace(decode=counted(make(kind).decode))
+
+    with (
+        patch.object(msgspec.json, "decode", counted(msgspec.json.decode)),
+        patch.object(jsonrpc, "_decoder", lambda kind: counted(msgspec.json.Decoder(kind).decode)),
+        patch.object(scan, "_fixed_length", counted_decoders(scan._fixed_length)),
+        pytest.raises(Malformed, match=refusal) if refusal else nullcontext() as refused,
+    ):
+        for _ in decoding_all(data):
+            by_step.append(0)
+    assert (max(by_step), sum(by_step)) == (1, passes)
+    assert not refusal or 7 in (refused.value.id, refused.value.answers)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,9 @@ import sys
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.protocol.steps import at_once
+from gateway.turns import LARGE_BYTES, in_turns
+from gateway.upstream import child as child_module
 from gateway.upstream.child import Command, start_child
 from gateway.upstream.child_output import LineSplitter, MessageReader
 from tests.support.waiting import expecting
@@ -23,9 +26,10 @@ def test_stray_output_costs_no_message_and_invents_none(parts, last, size):
     pieces = (stray + json.dumps(each).encode() for (stray, _), each in zip(parts, messages, strict=True))
     output, taken = b"".join(pieces) + last + b"\n", []
     reader = MessageReader(10_000, lambda _, data: taken.append(json.loads(data)), lambda *_: None, "server")
-    lines = LineSplitter(10_000, reader.read)
+    lines = LineSplitter(10_000)
     for start in range(0, len(output), size):
-        lines.feed(output[start : start + size])
+        for line, whole in lines.feed(output[start : start + size]):
+            at_once(reader.reading(line, whole))
     assert taken == messages
 
 
@@ -45,3 +49,33 @@ async def test_a_flood_is_read_whole_and_in_turns():
         await child.stop()
     assert taken == ["m"] * 20_000 + ["last"]
     assert len(counts) > 3
+
+
+async def test_a_last_answer_that_waits_for_its_turn_is_taken_before_the_childs_end_is_told(monkeypatch):
+    monkeypatch.setattr(child_module, "LAST_WORDS_SECONDS", 0)
+    script = f"""print('{{"jsonrpc":"2.0","id":1,"result":{{"a":"%s"}}}}' % ("a" * {LARGE_BYTES}))"""
+    taken, has_arrived, is_released = [], asyncio.Event(), asyncio.Event()
+
+    def another_message():
+        while not is_released.is_set():
+            yield
+
+    def noted(steps, size):
+        has_arrived.set()
+        return in_turns(steps, size)
+
+    monkeypatch.setattr(child_module, "in_turns", noted)
+    ahead = asyncio.create_task(in_turns(another_message(), LARGE_BYTES))
+    command = Command((sys.executable, "-S", "-c", script))
+    child = await start_child(command, 2 * LARGE_BYTES, lambda message, _: taken.append(message.id), None)
+    try:
+        async with expecting("the child's answer and its end"):
+            await has_arrived.wait()
+            await child.ending.wait()
+            asyncio.get_running_loop().call_soon(is_released.set)
+            assert await child.describe_end() == "exited with status 0"
+        assert taken == [1]
+    finally:
+        is_released.set()
+        await ahead
+        await child.stop()

@@ -267,12 +267,8 @@ async def test_the_child_inherits_its_own_credentials_but_not_the_gateways(launc
 @given(st.lists(st.lists(st.sampled_from([b"a", b"\n", b"b" * 200])).map(b"".join)))
 def test_lines_do_not_depend_on_chunking(chunks):
     def cut(chunks):
-        taken = []
-        lines = LineSplitter(500, lambda line, whole: taken.append((line, whole)))
-        for chunk in chunks:
-            lines.feed(chunk)
-        lines.flush()
-        return taken
+        lines = LineSplitter(500)
+        return [found for chunk in (*chunks, b"\n") for found in lines.feed(chunk) if found[0]]
 
     expected = [line for line in b"".join(chunks).split(b"\n") if line]
     assert [line for line, whole in cut(chunks) if whole] == [line for line in expected if len(line) <= 500]
