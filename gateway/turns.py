@@ -1,9 +1,10 @@
 """Taking turns on the event loop. An `await` on data that has already arrived lets nobody else run."""
 
 import asyncio
-from functools import lru_cache
+from collections.abc import Hashable
 from time import monotonic
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from gateway.protocol.steps import Steps, at_once
 
@@ -15,6 +16,8 @@ BRIEF_BYTES = 128 << 10
 """A message up to this size is read in about a turn, whatever its shape."""
 LARGE_BYTES = 4 << 20
 """Merely joining the pieces of a message of this size takes a turn or more."""
+
+_queues: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
 
 class Turn:
@@ -36,16 +39,16 @@ class Turn:
             self._ends = monotonic() + TURN_SECONDS
 
 
-async def in_turns(steps: Steps[T], size: int) -> T:
+async def in_turns(steps: Steps[T], size: int, owner: Hashable) -> T:
     """Read a message of that size, and serve others between the steps.
 
     Readers queue, or a bystander would wait for a long step of each, and each would hold its copies at once.
-    Large messages have their own queue, so that they do not hold up the rest.
+    Large messages have their own queue. An owner, such as a caller or a child, has one place in each.
     """
     if size <= BRIEF_BYTES:
         return at_once(steps)
     is_large = size >= LARGE_BYTES
-    async with _queue(asyncio.get_running_loop(), is_large):
+    async with _queue(is_large, owner), _queue(is_large):
         if is_large:
             await asyncio.sleep(TURN_SECONDS)
         while True:
@@ -60,6 +63,5 @@ async def in_turns(steps: Steps[T], size: int) -> T:
                 await asyncio.sleep(TURN_SECONDS if monotonic() > ends + OVERRUN_SECONDS else 0)
 
 
-@lru_cache(maxsize=2)
-def _queue(loop: asyncio.AbstractEventLoop, is_large: bool) -> asyncio.Lock:
-    return asyncio.Lock()
+def _queue(*name: Hashable) -> asyncio.Lock:
+    return _queues.setdefault((asyncio.get_running_loop(), name), asyncio.Lock())

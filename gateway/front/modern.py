@@ -152,7 +152,7 @@ class ModernEndpoint:
         """The whole handler of POST `/mcp`, for a server that has no legacy clients."""
         limits = self._entrance().settings.limits
         body = await read_body(request, limits)
-        message = await in_turns(decoding(body, limits.nesting), len(body))
+        message = await in_turns(decoding(body, limits.nesting), len(body), caller.account.name)
         if message.method == "initialize" and message.id is not UNSET and not _has_envelope(message):
             try:
                 requested = field(message.params or {}, "protocolVersion", str)

@@ -180,25 +180,23 @@ def required(source: Fields, name: str, kind: type[T]) -> T:
 
 def decode(data: bytes) -> Message:
     """Read one message, or raise `Malformed`."""
-    if len(data) <= _SMALL_BYTES and data.isascii():
-        try:  # The usual message is spared the steps.
-            return _checked(_decode_message(data), data)
-        except (msgspec.DecodeError, RecursionError):
-            pass
-    return at_once(decoding(data))
+    return _usual_message(data) or at_once(decoding(data))
 
 
 def decoding(data: bytes, nesting: int | None = None) -> Steps[Message]:
     """`decode` in steps. With `nesting`, a message that is nested deeper is `Malformed` too."""
     if nesting:
         yield from _checking_nesting(data, nesting)
-    return _checked((yield from _parsing(data, _reading_message)), data)
+    return _usual_message(data) or _checked((yield from _parsing(data, _reading_message)), data)
 
 
 def decoding_all(data: bytes) -> Steps[list[tuple[Message, bytes]]]:
     """A server's message, or all those of its batch, each with its own bytes."""
+    if not is_batch(data):
+        return [((yield from decoding(data)), data)]
     found = []
-    for item in (is_batch(data) and (yield from splitting(data))) or [data]:
+    for item in (yield from splitting(data)) or [data]:  # An empty batch is no message.
+        yield
         found.append(((yield from decoding(item)), item))
     return found
 
@@ -295,6 +293,14 @@ def _decode_counted(data: Raw | bytes, kind: Any, what: str) -> Any:
 
 def _plain(counted: dict[_Name, Raw]) -> Fields:
     return {str(name): value for name, value in counted.items()}
+
+
+def _usual_message(data: bytes) -> Message | None:
+    """Most messages are small and sound, and are spared the steps."""
+    try:
+        return _checked(_decode_message(data), data) if len(data) <= _SMALL_BYTES and data.isascii() else None
+    except (msgspec.DecodeError, RecursionError):
+        return None
 
 
 def _checking_nesting(data: bytes, limit: int) -> Steps[None]:

@@ -238,7 +238,7 @@ class ChildProcess:
             for line, whole in lines.feed(chunk or b"\n"):
                 if line and not line.isspace():
                     with self._lines_in_hand:
-                        await in_turns(reading(line, whole), len(line))
+                        await in_turns(reading(line, whole), len(line), self)
                 del line  # It may be large, and the next may be long in coming.
                 await turn.give_way()
 

@@ -20,7 +20,7 @@ from gateway.settings.models import Limits
 from gateway.turns import BRIEF_BYTES, in_turns
 from gateway.upstream.connection import Connection, no_response_fault
 from gateway.upstream.replies import ReplyReader, arrived_body, is_event_stream
-from gateway.upstream.seam import Notify, Request
+from gateway.upstream.seam import Caller, Notify, Request
 from gateway.upstream.silence import SilenceLimit, silence_timers
 from gateway.upstream.wire import add_trace_headers, encode_outgoing, is_response_to, read_incoming
 
@@ -45,12 +45,12 @@ class HttpUpstream:
         with SilenceLimit(self._silence_timers) as silence:
             reply = await self.connection.send("POST", headers, encode_outgoing(request, id))
             if (body := arrived_body(reply, self._limit)) is not None:
-                return await _response_in(reply, id, body)
+                return await _response_in(reply, id, body, request.caller)
             with self.connection.reading(reply):
                 events = ReplyReader(reply, self._limit, silence, account=request.caller.account)
                 if is_event_stream(reply):
                     return await _follow_stream(events, reply, id, request, notify, silence)
-                return await _response_in(reply, id, (await anext(events)).data)
+                return await _response_in(reply, id, (await anext(events)).data, request.caller)
 
     async def close(self) -> None:
         self._silence_timers.close()
@@ -74,9 +74,12 @@ class HttpUpstream:
         return headers
 
 
-async def _response_in(reply: ClientResponse, id: int, body: bytes) -> Response:
+async def _response_in(reply: ClientResponse, id: int, body: bytes, caller: Caller) -> Response:
     try:
-        message = decode(body) if len(body) <= BRIEF_BYTES else await in_turns(decoding(body), len(body))
+        if len(body) <= BRIEF_BYTES:  # A small reply is spared the steps.
+            message = decode(body)
+        else:
+            message = await in_turns(decoding(body), len(body), caller.account.name)
     except Malformed as problem:
         raise no_response_fault(reply, _unreadable(problem, id) or "no JSON-RPC response") from None
     if not is_response_to(message, id):
@@ -97,7 +100,7 @@ async def _follow_stream(
         if event.name != "message" or not event.data:
             continue
         try:
-            message = await in_turns(decoding(event.data), len(event.data))
+            message = await in_turns(decoding(event.data), len(event.data), request.caller.account.name)
         except Malformed as problem:
             ending = (
                 _unreadable(problem, id)

@@ -34,19 +34,26 @@ def reading(monkeypatch):
 async def test_others_are_served_between_the_steps_unless_the_message_is_brief(reading, size, expected):
     if size == LARGE_BYTES:
         asyncio.get_running_loop().call_soon(reading.order.append, "other")
-    assert await in_turns(reading("a"), size) == "a"
+    assert await in_turns(reading("a"), size, "alice") == "a"
     assert reading.order == expected
 
 
 async def test_large_messages_are_read_one_after_another(reading):
-    assert await asyncio.gather(*(in_turns(reading(name), LARGE_BYTES) for name in "ab")) == ["a", "b"]
+    assert await asyncio.gather(*(in_turns(reading(name), LARGE_BYTES, name) for name in "ab")) == ["a", "b"]
     assert reading.order == ["a", "other", "a", "other", "b", "other", "b", "other"]
 
 
+async def test_one_owners_messages_do_not_all_go_before_anothers(reading):
+    names = ["alice", "alice", "alice", "bob"]
+    await asyncio.gather(*(in_turns(reading(name, 1), LARGE_BYTES, name) for name in names))
+    assert reading.order[::2] == ["alice", "bob", "alice", "alice"]
+    assert not [name for loop, name in turns._queues if loop is asyncio.get_running_loop()]
+
+
 async def test_a_smaller_message_does_not_queue_behind_a_large_one(reading):
-    large = asyncio.create_task(in_turns(reading("large", 10**9), LARGE_BYTES))
+    large = asyncio.create_task(in_turns(reading("large", 10**9), LARGE_BYTES, "alice"))
     await asyncio.sleep(0)
-    assert await in_turns(reading("smaller"), LARGE_BYTES - 1) == "smaller"
+    assert await in_turns(reading("smaller"), LARGE_BYTES - 1, "alice") == "smaller"
     assert large.cancel()
 
 
@@ -56,7 +63,7 @@ async def test_a_reader_that_is_cancelled_or_fails_makes_way_for_the_next(readin
         raise ValueError("broken")
 
     steps = reading("endless", 10**9), failing(), reading("last")
-    endless, broken, last = (asyncio.create_task(in_turns(each, LARGE_BYTES)) for each in steps)
+    endless, broken, last = (asyncio.create_task(in_turns(each, LARGE_BYTES, "alice")) for each in steps)
     await asyncio.sleep(0)
     endless.cancel()
     assert await last == "last"

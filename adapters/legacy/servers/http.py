@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 
@@ -38,10 +38,11 @@ _NO_SESSION = re.compile(rb"session|not initiali[sz]ed", re.IGNORECASE)
 _REFUSAL_BYTES = 4096
 
 
-async def messages_in(event: sse.Event) -> list[Message]:
+async def messages_in(event: sse.Event, owner: Hashable) -> list[Message]:
     if event.name == "message" and event.data:
         with suppress(Malformed):
-            return [message for message, _ in await in_turns(decoding_all(event.data), len(event.data))]
+            found = await in_turns(decoding_all(event.data), len(event.data), owner)
+            return [message for message, _ in found]
     return []
 
 
@@ -65,7 +66,7 @@ class StreamableLink:
         self, remote: ServerSession, caller: Caller, request: Message, deliver: Deliver, can_ask: bool = True
     ) -> Response:
         with SilenceLimit(self._silence_timers) as silence:
-            inbox = _Inbox(Cursor(), deliver, request, silence)
+            inbox = _Inbox(caller, Cursor(), deliver, request, silence)
             try:
                 async with self._send("POST", remote, caller, encode(request)) as reply:
                     await self._check_session(reply, remote, caller)
@@ -99,7 +100,7 @@ class StreamableLink:
                         raise SessionLost
                     raise no_response_fault(reply, "no stream")
                 opened.set()
-                await _Inbox(cursor, deliver).read(self._access.events(reply, None, caller.account))
+                await _Inbox(caller, cursor, deliver).read(self._access.events(reply, None, caller.account))
         except OutcomeUnknown as fault:
             if fault.status is None:
                 log.info("A relayed session's stream from its server broke: %s", fault)
@@ -173,6 +174,7 @@ class StreamableLink:
 class _Inbox:
     """Sorts what a legacy server sends for one request, or on a session's own stream, across resumptions."""
 
+    caller: Caller
     cursor: Cursor
     deliver: Deliver
     request: Message | None = None
@@ -184,7 +186,7 @@ class _Inbox:
             self.cursor.event_id = event.id or self.cursor.event_id
             if event.retry_ms is not None:
                 self.cursor.retry_seconds = event.retry_ms / 1000
-            for message in await messages_in(event):
+            for message in await messages_in(event, self.caller.account.name):
                 if message.method is not None:
                     if self.silence and is_question(message):
                         self.silence.lift()  # The server may be waiting for a person.

@@ -88,7 +88,7 @@ class ClientConnection:
                 return
             if message is None:
                 nesting = self._sessions.runtime.settings().limits.nesting
-                message = await in_turns(decoding(data, nesting), len(data))
+                message = await in_turns(decoding(data, nesting), len(data), self.caller.account.name)
             id = dispatch.request_id(message)
             if self._own_stream is None and id is not None:
                 async with self._opening:

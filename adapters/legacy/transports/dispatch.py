@@ -138,7 +138,7 @@ async def batch(session: Session, data: bytes, caller: Caller, channel: ReplyCha
     """Treat each item as if it had come alone. False if no response will follow."""
     if "batches" not in session.features:
         raise Malformed(INVALID_REQUEST, f"Protocol version {session.client.protocol} has no batches")
-    messages = await in_turns(_decoding_batch(data, session.limits), len(data))
+    messages = await in_turns(_decoding_batch(data, session.limits), len(data), caller.account.name)
     answered = sum(isinstance(m, Malformed) or request_id(m) is not None for m in messages)
     gathered = BatchChannel(channel, answered, caller.account)
     for message in messages:
@@ -161,6 +161,7 @@ def _decoding_batch(data: bytes, limits: Limits) -> Steps[list[Message | Malform
         raise Malformed(INVALID_REQUEST, reason)
     messages: list[Message | Malformed] = []
     for item in items:
+        yield
         try:
             messages.append((yield from decoding(item)))
         except Malformed as problem:

@@ -88,9 +88,9 @@ class HttpSse:
             body = await read_body(request, limits, skim=True)
             if id in self._clients or self._sessions.store.shared:
                 if is_batch(body):
-                    await in_turns(dispatch.splitting_batch(body, limits), len(body))
+                    await in_turns(dispatch.splitting_batch(body, limits), len(body), caller.account.name)
                 else:
-                    message = await in_turns(decoding(body, limits.nesting), len(body))
+                    message = await in_turns(decoding(body, limits.nesting), len(body), caller.account.name)
         except Malformed as problem:
             if problem.id is None and problem.answers is None:
                 raise

@@ -67,7 +67,7 @@ class StreamableHttp:
             if len(body) <= limits.nesting:  # A small call is spared the coroutines.
                 message = decode(body)
             else:
-                message = await in_turns(decoding(body, limits.nesting), len(body))
+                message = await in_turns(decoding(body, limits.nesting), len(body), caller.account.name)
         except Malformed as problem:
             if has_session and problem.id is not None:
                 return await self._answer(request, problem.id, self._runtime.refuse(problem, caller))

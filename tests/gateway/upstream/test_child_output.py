@@ -60,12 +60,12 @@ async def test_a_last_answer_that_waits_for_its_turn_is_taken_before_the_childs_
         while not is_released.is_set():
             yield
 
-    def noted(steps, size):
+    def noted(*arguments):
         has_arrived.set()
-        return in_turns(steps, size)
+        return in_turns(*arguments)
 
     monkeypatch.setattr(child_module, "in_turns", noted)
-    ahead = asyncio.create_task(in_turns(another_message(), LARGE_BYTES))
+    ahead = asyncio.create_task(in_turns(another_message(), LARGE_BYTES, "another"))
     command = Command((sys.executable, "-S", "-c", script))
     child = await start_child(command, 2 * LARGE_BYTES, lambda message, _: taken.append(message.id), None)
     try:
