@@ -13,14 +13,8 @@ from msgspec import Struct
 
 from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON
-from gateway.protocol.jsonrpc import (
-    Fields,
-    Malformed,
-    Message,
-    Response,
-    decoding,
-    load,
-)
+from gateway.protocol.jsonrpc import Fields, Message, Response, load
+from gateway.protocol.reading import Malformed, decoding
 from gateway.protocol.steps import at_once
 from gateway.settings.models import MIB, CannotRun
 from gateway.upstream.replies import ReplyReader, is_event_stream

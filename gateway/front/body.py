@@ -10,7 +10,7 @@ from gateway.front.connections import account_of
 from gateway.front.http import Refusal
 from gateway.protocol.errors import INTERNAL_ERROR
 from gateway.protocol.headers import JSON
-from gateway.protocol.jsonrpc import Malformed, ends, too_large
+from gateway.protocol.reading import Malformed, ends, too_large
 from gateway.settings.models import Limits
 from gateway.shares.budget import SMALL_BYTES
 

@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from gateway.background import until
-from gateway.protocol.jsonrpc import ends, one_line, too_large
+from gateway.protocol.jsonrpc import one_line
+from gateway.protocol.reading import ends, too_large
 
 T = TypeVar("T")
 

@@ -30,16 +30,15 @@ from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION
 from gateway.protocol.jsonrpc import (
     Fields,
     Id,
-    Malformed,
     Message,
     Notification,
     Response,
-    decoding,
     encode_notification,
     encode_response,
     field,
     fields,
 )
+from gateway.protocol.reading import Malformed, decoding
 from gateway.shares.ledger import Ledger
 from gateway.telemetry.causes import Failure, cause_of
 from gateway.telemetry.report import (

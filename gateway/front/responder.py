@@ -9,7 +9,8 @@ from gateway.front.failures import internal
 from gateway.front.http import EventStream, whole_response
 from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON
-from gateway.protocol.jsonrpc import Malformed, encode_response, ends
+from gateway.protocol.jsonrpc import encode_response
+from gateway.protocol.reading import Malformed, ends
 from gateway.shares.budget import SMALL_BYTES, Account
 
 Outgoing = tuple[str | None, bytes]

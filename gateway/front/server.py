@@ -21,7 +21,7 @@ from gateway.front.host_check import host_checked
 from gateway.front.http import Endpoint, Refusal, RefusalResponse, challenge_response
 from gateway.front.listener import HttpListener, listen, raise_descriptor_limit
 from gateway.front.tls import renewing
-from gateway.protocol.jsonrpc import Malformed
+from gateway.protocol.reading import Malformed
 from gateway.settings.models import Address, Settings
 from gateway.telemetry.refusals import http_refusal
 from gateway.telemetry.report import RefusalObserver

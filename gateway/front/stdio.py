@@ -14,15 +14,14 @@ from gateway.protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RpcError
 from gateway.protocol.jsonrpc import (
     Fields,
     Id,
-    Malformed,
     Message,
     Notification,
     Response,
-    decoding,
     encode_notification,
     encode_response,
     required,
 )
+from gateway.protocol.reading import Malformed, decoding
 from gateway.protocol.steps import at_once
 from gateway.settings.models import Limits
 from gateway.upstream.seam import Caller, Request, Upstream

@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from gateway.protocol.errors import INTERNAL_ERROR
-from gateway.protocol.jsonrpc import END_BYTES, Id, Malformed, Message, decoding_all, ends
+from gateway.protocol.jsonrpc import Id, Message
+from gateway.protocol.reading import END_BYTES, Malformed, decoding_all, ends
 from gateway.protocol.scan import mending_surrogates, value_end
 from gateway.protocol.steps import Steps
 from gateway.upstream.seam import OutcomeUnknown

@@ -15,7 +15,8 @@ from gateway.protocol.headers import (
     VERSION_HEADER,
     encode_value,
 )
-from gateway.protocol.jsonrpc import Malformed, Response, decode, decoding, field
+from gateway.protocol.jsonrpc import Response, field
+from gateway.protocol.reading import Malformed, decode, decoding
 from gateway.settings.models import Limits
 from gateway.turns import BRIEF_BYTES, in_turns
 from gateway.upstream.connection import Connection, no_response_fault

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import aiohttp
 
 from gateway.protocol.errors import Error
-from gateway.protocol.jsonrpc import Malformed, decode
+from gateway.protocol.reading import Malformed, decode
 from gateway.upstream.seam import Challenge
 
 BODY_BYTES = 16384

@@ -5,7 +5,8 @@ from typing import TypeVar
 from adapters.legacy.calls.call import Call
 from adapters.legacy.reshape.questions import ROOTS
 from gateway.compare.recording import CALL_BYTES, CallRecorder, QuestionAndAnswer
-from gateway.protocol.jsonrpc import Message, Response, decode, encode
+from gateway.protocol.jsonrpc import Message, Response, encode
+from gateway.protocol.reading import decode
 
 REMEMBERED = 1024
 """How many open questions are kept, and how many sessions' roots. Past this the oldest is forgotten."""

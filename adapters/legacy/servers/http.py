@@ -22,7 +22,8 @@ from adapters.legacy.servers.link import (
 )
 from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
-from gateway.protocol.jsonrpc import Malformed, Message, Response, decoding_all, encode
+from gateway.protocol.jsonrpc import Message, Response, encode
+from gateway.protocol.reading import Malformed, decoding_all
 from gateway.settings.models import Limits
 from gateway.turns import in_turns
 from gateway.upstream.connection import no_response_fault

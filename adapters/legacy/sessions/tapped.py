@@ -13,7 +13,8 @@ from adapters.legacy.sessions.ids import public_id
 from adapters.legacy.sessions.record import SessionRecord
 from adapters.legacy.sessions.session import Backend, Session
 from gateway.front.tapped import CANCELLED, origin_of, tapping_call
-from gateway.protocol.jsonrpc import Fields, Malformed, Message, Response, decode, raw
+from gateway.protocol.jsonrpc import Fields, Message, Response, raw
+from gateway.protocol.reading import Malformed, decode
 from gateway.telemetry.taps import CallOrigin, Tap, TappedCall, TappedRequest
 from gateway.upstream.seam import Caller
 

@@ -17,15 +17,8 @@ from gateway.front.modern import is_modern
 from gateway.front.responder import Outgoing, within_budget
 from gateway.protocol.envelope import MODERN_VERSION
 from gateway.protocol.errors import INVALID_REQUEST, METHOD_NOT_FOUND, RpcError
-from gateway.protocol.jsonrpc import (
-    Id,
-    Malformed,
-    Message,
-    Response,
-    decoding,
-    encode_response,
-    is_batch,
-)
+from gateway.protocol.jsonrpc import Id, Message, Response, encode_response
+from gateway.protocol.reading import Malformed, decoding, is_batch
 from gateway.shares.budget import SMALL_BYTES
 from gateway.turns import Turn, in_turns
 from gateway.upstream.seam import Caller, Challenge

@@ -14,16 +14,8 @@ from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session
 from gateway.front.failures import EXPECTED_FAILURES, internal, response_for
 from gateway.protocol.errors import INVALID_REQUEST, RpcError
-from gateway.protocol.jsonrpc import (
-    Id,
-    Malformed,
-    Message,
-    Response,
-    decoding,
-    encode_response,
-    fields,
-    splitting,
-)
+from gateway.protocol.jsonrpc import Id, Message, Response, encode_response, fields
+from gateway.protocol.reading import Malformed, decoding, splitting
 from gateway.protocol.steps import Steps
 from gateway.settings.models import Limits
 from gateway.shares.budget import SMALL_BYTES

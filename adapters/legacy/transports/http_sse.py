@@ -19,7 +19,8 @@ from gateway.front.failures import EXPECTED_FAILURES
 from gateway.front.http import EventStream, Refusal
 from gateway.front.server import Front
 from gateway.protocol import sse
-from gateway.protocol.jsonrpc import Malformed, Message, decoding, encode, is_batch, load
+from gateway.protocol.jsonrpc import Message, encode, load
+from gateway.protocol.reading import Malformed, decoding, is_batch
 from gateway.shares.ledger import Ledger
 from gateway.store.base import StoreError
 from gateway.turns import in_turns

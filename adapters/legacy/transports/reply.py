@@ -14,7 +14,8 @@ from gateway.front.failures import explain
 from gateway.front.http import Refusal
 from gateway.front.responder import Outgoing, Responder
 from gateway.protocol import sse
-from gateway.protocol.jsonrpc import Malformed, encode_request
+from gateway.protocol.jsonrpc import encode_request
+from gateway.protocol.reading import Malformed
 from gateway.upstream.rejections import Denial
 from gateway.upstream.seam import Challenge
 

@@ -2,7 +2,7 @@
 
 from adapters.legacy.transports.connection import ClientConnection
 from gateway.front.lines import StandardStreams
-from gateway.protocol.jsonrpc import Malformed
+from gateway.protocol.reading import Malformed
 
 
 async def serve_stdio(client: ClientConnection, lines: StandardStreams) -> None:

@@ -22,16 +22,8 @@ from gateway.front.http import Refusal, accepted_types
 from gateway.front.modern import is_modern
 from gateway.front.responder import Responder
 from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
-from gateway.protocol.jsonrpc import (
-    Id,
-    Malformed,
-    Message,
-    Response,
-    decode,
-    decoding,
-    encode_response,
-    is_batch,
-)
+from gateway.protocol.jsonrpc import Id, Message, Response, encode_response
+from gateway.protocol.reading import Malformed, decode, decoding, is_batch
 from gateway.turns import in_turns
 from gateway.upstream.rejections import Denial
 from gateway.upstream.seam import Caller, Challenge

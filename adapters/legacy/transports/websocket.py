@@ -28,7 +28,7 @@ from gateway.front.http import Refusal, challenge_response
 from gateway.front.listener import HEADER_BYTES
 from gateway.front.server import Front, warn_if_exposed
 from gateway.front.tls import renewing
-from gateway.protocol.jsonrpc import too_large
+from gateway.protocol.reading import too_large
 from gateway.settings.models import Address, CannotRun
 from gateway.shares.budget import SMALL_BYTES
 from gateway.telemetry.refusals import http_refusal

@@ -15,7 +15,8 @@ from adapters.legacy.servers.url import UrlLink
 from adapters.legacy.settings import LegacyLimits
 from gateway.compare.caption import printable
 from gateway.compare.wire import MESSAGE_BYTES, HttpWire, Wire, WireFault
-from gateway.protocol.jsonrpc import Id, Message, Response, decode
+from gateway.protocol.jsonrpc import Id, Message, Response
+from gateway.protocol.reading import decode
 from gateway.settings.models import CannotRun
 from gateway.upstream.child import Command
 from gateway.upstream.probe import Era

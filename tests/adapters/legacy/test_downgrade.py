@@ -16,7 +16,8 @@ from adapters.legacy.reshape.versions import (
 )
 from gateway.protocol.envelope import SERVER_INFO
 from gateway.protocol.errors import RpcError, error
-from gateway.protocol.jsonrpc import decode, encode
+from gateway.protocol.jsonrpc import encode
+from gateway.protocol.reading import decode
 from tests.adapters.legacy.modern_data import RESULTS, damaged, opened, plain, seeded
 from tests.support.schemas import validate_message
 

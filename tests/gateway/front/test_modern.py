@@ -16,7 +16,7 @@ from gateway.protocol.envelope import (
     PROTOCOL_VERSION,
     SUBSCRIPTION_ID,
 )
-from gateway.protocol.jsonrpc import decode
+from gateway.protocol.reading import decode
 from gateway.protocol.sse import KEEP_ALIVE
 from tests.gateway.front.harness import ENVELOPE, bearer, fetch, running, settings
 from tests.support.scripted import form, text

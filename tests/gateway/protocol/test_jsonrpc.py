@@ -8,21 +8,17 @@ from msgspec import UNSET
 from gateway.protocol.envelope import split_meta, with_meta
 from gateway.protocol.errors import RpcError, error
 from gateway.protocol.jsonrpc import (
-    Malformed,
     Response,
-    decode,
-    decoding,
     encode,
     encode_request,
     encode_response,
     field,
     fields,
-    is_batch,
     load,
     one_line,
     required,
-    splitting,
 )
+from gateway.protocol.reading import Malformed, decode, decoding, is_batch, splitting
 from gateway.protocol.steps import at_once
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)

@@ -10,23 +10,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.protocol import jsonrpc, scan, sse
+from gateway.protocol import jsonrpc, reading, scan, sse
 from gateway.protocol.bounds import OPENED_VALUES
 from gateway.protocol.errors import RpcError
-from gateway.protocol.jsonrpc import (
-    Fields,
-    Malformed,
-    TooManyValues,
-    decode,
-    decoding_all,
-    encode,
-    field,
-    load,
-    one_line,
-    raw,
-    splitting,
-    too_large,
-)
+from gateway.protocol.jsonrpc import Fields, TooManyValues, encode, field, load, one_line, raw
+from gateway.protocol.reading import Malformed, decode, decoding_all, splitting, too_large
 from gateway.protocol.steps import at_once
 from tests.support import floods
 
@@ -174,7 +162,7 @@ def test_no_step_passes_over_a_large_message_twice(data, passes, refusal):
 
     with (
         patch.object(msgspec.json, "decode", counted(msgspec.json.decode)),
-        patch.object(jsonrpc, "_decoder", lambda kind: counted(msgspec.json.Decoder(kind).decode)),
+        patch.object(reading, "decoder_of", lambda kind: counted(jsonrpc.decoder_of(kind))),
         patch.object(scan, "_fixed_length", counted_decoders(scan._fixed_length)),
         pytest.raises(Malformed, match=refusal) if refusal else nullcontext() as refused,
     ):

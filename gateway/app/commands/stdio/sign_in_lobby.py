@@ -14,10 +14,8 @@ from gateway.login.sign_in import SignIn
 from gateway.protocol.envelope import LIST_KEYS
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import (
-    Malformed,
     Message,
     Response,
-    decode,
     encode_notification,
     encode_response,
     field,
@@ -25,6 +23,7 @@ from gateway.protocol.jsonrpc import (
     load,
     required,
 )
+from gateway.protocol.reading import Malformed, decode
 
 HANDSHAKE_HOLD_SECONDS = 5
 """How long a sign-in may delay `initialize`. Codex gives a server 10 s to start."""

@@ -1,0 +1,216 @@
+"""From bytes to JSON-RPC messages, or to an error that says whom to answer."""
+
+import codecs
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+from msgspec import UNSET, Raw, Struct, UnsetType
+
+from gateway.protocol import scan
+from gateway.protocol.bounds import OPENED_VALUES
+from gateway.protocol.errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, RpcError
+from gateway.protocol.jsonrpc import (
+    PLAIN_BYTES,
+    CountedName,
+    Fields,
+    Id,
+    Message,
+    Response,
+    TooManyValues,
+    decode_counted,
+    decoder_of,
+    encode,
+    encode_response,
+    open_as,
+    plain_names,
+)
+from gateway.protocol.steps import Steps, at_once
+
+T = TypeVar("T")
+
+END_BYTES = 512
+
+is_batch = re.compile(rb"(?:\xef\xbb\xbf)?\s*+\[").match
+_EMPTY_ARRAY = re.compile(rb"\[\s*+\]")
+_SCALAR = rb'\s*"\w+"\s*:\s*(?:"(?:[^"\\]|\\.)*+"|[\w.+-]+)\s*'
+_OPENING = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{(?:%b,)*\s*"\w+"' % _SCALAR)
+_CLOSING = re.compile(rb"(?:,%b)+\}\s*$" % _SCALAR)
+_decode_message: Callable[[bytes], Message] = decoder_of(Message)
+
+
+class Malformed(RpcError):
+    """Bytes that are no message. `id` is set if they are recognisably a request, `answers` if a response."""
+
+    def __init__(self, code: int, message: str, id: Id | None = None, answers: Id | None = None) -> None:
+        super().__init__(code, message)
+        self.id = id
+        self.answers = answers
+
+    @classmethod
+    def of(cls, data: bytes, code: int, message: str) -> "Malformed":
+        """The error for `data`, with its id if that can be found: in a large message, only at its `ends`."""
+        if len(data) > PLAIN_BYTES:
+            data = ends(data)
+        for candidate in (data, _outline(data)):
+            with suppress(Malformed):
+                found = at_once(_parsing(candidate, _reading_address))
+                return cls(code, message, *((None, found.id) if found.method is UNSET else (found.id, None)))
+        return cls(code, message)
+
+    def as_answer(self) -> bytes:
+        """An error in place of an unreadable response, so that whoever waits for it need not time out."""
+        return encode_response(self.answers, Response(error=self.error))
+
+
+class _CountedMessage(Message):
+    """A message whose members are counted as they are read."""
+
+    params: dict[CountedName, Raw] | None = None  # type: ignore[assignment]
+    result: dict[CountedName, Raw] | None = None  # type: ignore[assignment]
+
+
+class _Addressed(Struct):
+    """As much of a broken message as says whom to answer."""
+
+    id: Id
+    method: Raw | UnsetType = UNSET
+
+
+def decode(data: bytes) -> Message:
+    """Read one message, or raise `Malformed`."""
+    return _usual_message(data) or at_once(decoding(data))
+
+
+def decoding(data: bytes, nesting: int | None = None) -> Steps[Message]:
+    """`decode` in steps. With `nesting`, a message that is nested deeper is `Malformed` too."""
+    if nesting:
+        yield from _checking_nesting(data, nesting)
+    return _usual_message(data) or _checked((yield from _parsing(data, _reading_message)), data)
+
+
+def decoding_all(data: bytes) -> Steps[list[tuple[Message, bytes]]]:
+    """A server's message, or all those of its batch, each with its own bytes."""
+    if not is_batch(data):
+        return [((yield from decoding(data)), data)]
+    found = []
+    for item in (yield from splitting(data)) or [data]:  # An empty batch is no message.
+        yield
+        found.append(((yield from decoding(item)), item))
+    return found
+
+
+def splitting(
+    batch: bytes, nesting: int | None = None, limit: int = OPENED_VALUES, setting: str = ""
+) -> Steps[list[bytes]]:
+    """The items of what `is_batch`, unless there are more than `limit`, which `setting` names."""
+
+    def reading_items(array: bytes) -> Steps[list[Raw]]:
+        yield
+        if scan.has_more_items(array.rstrip(), limit):
+            most = f"{setting} ({limit})" if setting else limit
+            raise Malformed(INVALID_REQUEST, f"A batch holds from 1 to {most} messages")
+        yield
+        return decoder_of(list[Raw])(array)  # type: ignore[no-any-return]
+
+    if nesting:
+        yield from _checking_nesting(batch, nesting)
+    return [bytes(item) for item in (yield from _parsing(batch, reading_items))]
+
+
+def ends(data: bytes) -> bytes:
+    """The first and last bytes of a message that is too large to hold, which is where its id is."""
+    return data if len(data) <= 2 * END_BYTES else data[:END_BYTES] + data[-END_BYTES:]
+
+
+def too_large(data: bytes, limit: int) -> Malformed:
+    reason = f"The message is larger than limits.message_bytes ({limit})"
+    return Malformed.of(ends(data), INVALID_REQUEST, reason)
+
+
+def _usual_message(data: bytes) -> Message | None:
+    """Most messages are small and sound, and are spared the steps."""
+    try:
+        return _checked(_decode_message(data), data) if len(data) <= PLAIN_BYTES and data.isascii() else None
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
+def _checking_nesting(data: bytes, limit: int) -> Steps[None]:
+    # Counting spares most small messages the scan. For a large one it would cost as much.
+    may_be_deeper = len(data) > scan.CHUNK_BYTES or data.count(b"[") + data.count(b"{") > limit
+    if may_be_deeper and (yield from scan.nests_deeper(data, limit)):
+        reason = f"The message is nested deeper than limits.nesting ({limit})"
+        raise Malformed.of(data, INVALID_REQUEST, reason)
+
+
+def _parsing(data: bytes, reading: Callable[[bytes], Steps[T]]) -> Steps[T]:
+    try:
+        if not data.isascii():
+            data = data.removeprefix(codecs.BOM_UTF8)
+            yield from scan.checking_utf8(data)  # Raw would let invalid UTF-8 through.
+        try:
+            return (yield from reading(data))
+        except msgspec.DecodeError:
+            if (mended := (yield from scan.mending_surrogates(data))) is data:
+                raise
+        return (yield from reading(mended))
+    except (msgspec.DecodeError, UnicodeDecodeError) as problem:
+        raise Malformed(PARSE_ERROR, f"Not valid JSON: {problem}") from None
+    except TooManyValues as problem:
+        raise Malformed.of(data, INVALID_REQUEST, str(problem)) from None
+    except RecursionError:
+        raise Malformed(PARSE_ERROR, "The message is nested too deeply to read") from None
+
+
+def _reading_address(data: bytes) -> Steps[_Addressed]:
+    yield
+    return decoder_of(_Addressed)(data)  # type: ignore[no-any-return]
+
+
+def _reading_message(data: bytes) -> Steps[Message]:
+    yield
+    try:
+        return _decode_message(data) if len(data) <= PLAIN_BYTES else _decode_large(data)
+    except msgspec.ValidationError as problem:
+        return (yield from _salvaging(data, problem))
+
+
+def _decode_large(data: bytes) -> Message:
+    found = decode_counted(data, _CountedMessage, "The top level of params or result")
+    params, result = (each and plain_names(each) for each in (found.params, found.result))
+    return Message("2.0", found.id, found.method, params, result, found.error)
+
+
+def _salvaging(data: bytes, problem: msgspec.ValidationError) -> Steps[Message]:
+    """Accept `[]` for an empty object, as PHP and Lua write it; refuse any other wrong shape."""
+    yield
+    with suppress(msgspec.ValidationError):
+        members = open_as(data, Fields, "The message")
+        empty = [name for name in ("params", "result") if _EMPTY_ARRAY.match(members.get(name, b""))]
+        if empty:
+            yield
+            return _decode_large(encode(members | dict.fromkeys(empty, Raw(b"{}"))))
+    code = INVALID_PARAMS if "$.params" in str(problem) else INVALID_REQUEST
+    raise Malformed.of(data, code, f"Not a JSON-RPC message: {problem}")
+
+
+def _checked(message: Message, data: bytes) -> Message:
+    if message.method is None:
+        if (message.result is None) != (message.error is None):
+            return message
+        raise Malformed.of(data, INVALID_REQUEST, "A message needs a method, or else one of result and error")
+    if message.id is None:
+        # Serialisers that write absent fields as null send notifications this way.
+        if not message.method.startswith("notifications/"):
+            raise Malformed(INVALID_REQUEST, "A request's id must not be null")
+        message.id = UNSET
+    return message
+
+
+def _outline(data: bytes) -> bytes:
+    """The small members before and after the large one, which is where serialisers put the id."""
+    opening, closing = _OPENING.match(data[:END_BYTES]), _CLOSING.search(data[-END_BYTES:])
+    return b"%b:0%b" % (opening[0], closing[0] if closing else b"}") if opening else b""
