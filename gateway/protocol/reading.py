@@ -51,14 +51,8 @@ class Malformed(RpcError):
 
     @classmethod
     def of(cls, data: bytes, code: int, message: str) -> "Malformed":
-        """The error for `data`, with its id if that can be found: in a large message, only at its `ends`."""
-        if len(data) > PLAIN_BYTES:
-            data = ends(data)
-        for candidate in (data, _outline(data)):
-            with suppress(Malformed):
-                found = at_once(_parsing(candidate, _reading_address))
-                return cls(code, message, *((None, found.id) if found.method is UNSET else (found.id, None)))
-        return cls(code, message)
+        """The error for `data`, with its id if that can be found. `data` may be only a message's `ends`."""
+        return at_once(addressing(data, code, message))
 
     def as_answer(self) -> bytes:
         """An error in place of an unreadable response, so that whoever waits for it need not time out."""
@@ -86,9 +80,14 @@ def decode(data: bytes) -> Message:
 
 def decoding(data: bytes, nesting: int | None = None) -> Steps[Message]:
     """`decode` in steps. With `nesting`, a message that is nested deeper is `Malformed` too."""
-    if nesting:
-        yield from _checking_nesting(data, nesting)
-    return _usual_message(data) or _checked((yield from _parsing(data, _reading_message)), data)
+    try:
+        if nesting:
+            yield from _checking_nesting(data, nesting)
+        return _usual_message(data) or _checked((yield from _parsing(data, _reading_message)))
+    except Malformed as problem:
+        if (error := problem.error).code == PARSE_ERROR:
+            raise
+    raise (yield from addressing(data, error.code, error.message))
 
 
 def decoding_all(data: bytes) -> Steps[list[tuple[Message, bytes]]]:
@@ -120,6 +119,17 @@ def splitting(
     return [bytes(item) for item in (yield from _parsing(batch, reading_items))]
 
 
+def addressing(data: bytes, code: int, message: str) -> Steps[Malformed]:
+    """`Malformed.of` in steps."""
+    for candidate in (data, _outline(data)):
+        with suppress(Malformed):
+            found = yield from _parsing(candidate, _reading_address)
+            return Malformed(
+                code, message, *((None, found.id) if found.method is UNSET else (found.id, None))
+            )
+    return Malformed(code, message)
+
+
 def ends(data: bytes) -> bytes:
     """The first and last bytes of a message that is too large to hold, which is where its id is."""
     return data if len(data) <= 2 * END_BYTES else data[:END_BYTES] + data[-END_BYTES:]
@@ -133,8 +143,8 @@ def too_large(data: bytes, limit: int) -> Malformed:
 def _usual_message(data: bytes) -> Message | None:
     """Most messages are small and sound, and are spared the steps."""
     try:
-        return _checked(_decode_message(data), data) if len(data) <= PLAIN_BYTES and data.isascii() else None
-    except (msgspec.DecodeError, RecursionError):
+        return _checked(_decode_message(data)) if len(data) <= PLAIN_BYTES and data.isascii() else None
+    except (msgspec.DecodeError, RecursionError, Malformed):
         return None
 
 
@@ -142,8 +152,7 @@ def _checking_nesting(data: bytes, limit: int) -> Steps[None]:
     # Counting spares most small messages the scan. For a large one it would cost as much.
     may_be_deeper = len(data) > scan.CHUNK_BYTES or data.count(b"[") + data.count(b"{") > limit
     if may_be_deeper and (yield from scan.nests_deeper(data, limit)):
-        reason = f"The message is nested deeper than limits.nesting ({limit})"
-        raise Malformed.of(data, INVALID_REQUEST, reason)
+        raise Malformed(INVALID_REQUEST, f"The message is nested deeper than limits.nesting ({limit})")
 
 
 def _parsing(data: bytes, reading: Callable[[bytes], Steps[T]]) -> Steps[T]:
@@ -160,7 +169,7 @@ def _parsing(data: bytes, reading: Callable[[bytes], Steps[T]]) -> Steps[T]:
     except (msgspec.DecodeError, UnicodeDecodeError) as problem:
         raise Malformed(PARSE_ERROR, f"Not valid JSON: {problem}") from None
     except TooManyValues as problem:
-        raise Malformed.of(data, INVALID_REQUEST, str(problem)) from None
+        raise Malformed(INVALID_REQUEST, str(problem)) from None
     except RecursionError:
         raise Malformed(PARSE_ERROR, "The message is nested too deeply to read") from None
 
@@ -194,14 +203,14 @@ def _salvaging(data: bytes, problem: msgspec.ValidationError) -> Steps[Message]:
             yield
             return _decode_large(encode(members | dict.fromkeys(empty, Raw(b"{}"))))
     code = INVALID_PARAMS if "$.params" in str(problem) else INVALID_REQUEST
-    raise Malformed.of(data, code, f"Not a JSON-RPC message: {problem}")
+    raise Malformed(code, f"Not a JSON-RPC message: {problem}")
 
 
-def _checked(message: Message, data: bytes) -> Message:
+def _checked(message: Message) -> Message:
     if message.method is None:
         if (message.result is None) != (message.error is None):
             return message
-        raise Malformed.of(data, INVALID_REQUEST, "A message needs a method, or else one of result and error")
+        raise Malformed(INVALID_REQUEST, "A message needs a method, or else one of result and error")
     if message.id is None:
         # Serialisers that write absent fields as null send notifications this way.
         if not message.method.startswith("notifications/"):

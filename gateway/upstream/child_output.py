@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from gateway.protocol.errors import INTERNAL_ERROR
 from gateway.protocol.jsonrpc import Id, Message
-from gateway.protocol.reading import END_BYTES, Malformed, decoding_all, ends
+from gateway.protocol.reading import END_BYTES, Malformed, addressing, decoding_all, ends
 from gateway.protocol.scan import mending_surrogates, value_end
 from gateway.protocol.steps import Steps
 from gateway.upstream.seam import OutcomeUnknown
@@ -79,7 +79,7 @@ class MessageReader:
             log.info("%s: %s", self._label, _readable(text[:LOG_LINE_BYTES]))
         if json and not (whole and (yield from self._salvaging(line))):
             yield
-            self._reject(line[(_MESSAGE_START.search(line) or json).start() :], whole)
+            yield from self._rejecting(line[(_MESSAGE_START.search(line) or json).start() :], whole)
 
     def _salvaging(self, line: bytes) -> Steps[bool]:
         """Deliver the messages that share a line with other text, such as a progress bar. False if none."""
@@ -109,14 +109,14 @@ class MessageReader:
             self._take(message, item)
         return True
 
-    def _reject(self, data: bytes, whole: bool) -> None:
+    def _rejecting(self, data: bytes, whole: bool) -> Steps[None]:
         """An unreadable response can still fail its own request, if its id can be made out."""
         broken = OutcomeUnknown("The server's message is not valid JSON-RPC")
         fault = broken if whole else TooLarge(self._limit)
         if not self._is_torn:
             log.warning("%s", fault)
         self._is_torn = True
-        if (id := Malformed.of(data, INTERNAL_ERROR, str(fault)).answers) is not None:
+        if (id := (yield from addressing(data, INTERNAL_ERROR, str(fault))).answers) is not None:
             self._lose(id, fault)
 
 

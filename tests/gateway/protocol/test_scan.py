@@ -141,8 +141,8 @@ MENDED = floods.call_with(floods.SHAPES["irregular, then half an emoji"](1 << 20
         (floods.call_with(floods.irregular(1 << 20), id=7), 1, None),
         (MENDED, 2, None),
         (MENDED[:-1] + b',"result":[]}', 4, None),
-        (floods.with_wrong_version_last(MENDED), 3, "Not a JSON-RPC message"),
-        (MENDED.replace(b'"method"', b'"mistyped"'), 2, "needs a method"),
+        (floods.with_wrong_version_last(MENDED), 5, "Not a JSON-RPC message"),
+        (MENDED.replace(b'"method"', b'"mistyped"'), 4, "needs a method"),
         (b"[%b]" % MENDED, 5, None),
     ],
     ids=["valid", "half an emoji", "[] for an object", "wrong version", "no method", "batch"],
@@ -193,6 +193,13 @@ def test_too_many_values_are_not_loaded():
     assert load(raw(["a,b"] * OPENED_VALUES))[-1] == "a,b"
     with pytest.raises(TooManyValues):
         load(raw([[11]] * OPENED_VALUES))
+
+
+def test_a_large_refused_message_has_its_id_wherever_that_stands():
+    padding = floods.string(b"a", 1 << 20)
+    with pytest.raises(Malformed, match="Not a JSON-RPC message") as refusal:
+        decode(b'{"a":%b,"id":7,"method":"m","jsonrpc":"1.0","z":%b}' % (padding, padding))
+    assert refusal.value.id == 7
 
 
 def test_a_request_with_too_many_params_is_refused_with_its_id():
