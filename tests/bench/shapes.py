@@ -144,10 +144,14 @@ async def flood_costs(flags):
             "1,000 questions in a round": await cost_of(flags, call(b"questions"), b"limit"),
             "A batch of 30 MiB, with no session": await cost_of(flags, numbers, REFUSED, version=None),
             "30 MiB of members in `params`": await cost_of(flags, members, b"limit"),
-            "The dearest shape, in a batch": await cost_of(flags, b"[%b]" % large, DONE, "2025-03-26"),
-            "The same, as JSON-RPC 1.0": await cost_of(flags, floods.with_wrong_version_last(large), REFUSED),
-            "The same, four at once": await cost_of(flags, large, DONE, copies=4),
-            "The same, from a child": await cost_of(
+            "30 MiB of the dearest shape, in a batch": await cost_of(
+                flags, b"[%b]" % large, DONE, "2025-03-26"
+            ),
+            "That shape, as JSON-RPC 1.0": await cost_of(
+                flags, floods.with_wrong_version_last(large), REFUSED
+            ),
+            "That shape, four at once": await cost_of(flags, large, DONE, copies=4),
+            "That shape, from a child": await cost_of(
                 child, call(f"shape/{worst}/{30 * MIB}".encode()), STRUCTURED
             ),
         }
