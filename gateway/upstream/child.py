@@ -37,6 +37,8 @@ HURRIED_SECONDS = 0.5
 """Takes the place of `STOP_SECONDS` when the gateway is about to be killed, or the stop is cancelled."""
 LAST_WORDS_SECONDS = 0.5
 """How long a child that is ending gets to exit, and its output to arrive."""
+BACKLOG_SECONDS = 10
+"""How long the gateway takes at most to work through output that has arrived by then."""
 CHUNK_BYTES = 1 << 18
 
 _running: set[ProcessTree] = set()
@@ -141,7 +143,7 @@ class ChildProcess:
         self._errors = ErrorLog(label)
         self._exited = asyncio.Event()
         self._readers = BackgroundTasks()
-        self._lines_in_hand = Usage()
+        self._chunks_in_hand = Usage()
         self._transports: list[asyncio.BaseTransport] = []
 
     @property
@@ -158,9 +160,9 @@ class ChildProcess:
         loop, root = asyncio.get_running_loop(), self._tree.root
         threading.Thread(target=self._await_exit, args=(loop,), daemon=True).start()
         self._input, _ = await loop.connect_write_pipe(lambda: _InputPipe(self), root.stdin)
-        messages = self._readers.spawn(self._read(await self._open(root.stdout), limit, reading))
-        messages.add_done_callback(lambda _: self.end())
-        self._readers.spawn(self._read(await self._open(root.stderr), LOG_LINE_BYTES, self._errors.reading))
+        self._output, self._messages = await self._follow(root.stdout, limit, reading)
+        self._messages.add_done_callback(lambda _: self.end())
+        await self._follow(root.stderr, LOG_LINE_BYTES, self._errors.reading)
 
     def is_open(self) -> bool:
         if self._input.is_closing():  # A pipe breaks a moment before the loop reports it.
@@ -180,10 +182,12 @@ class ChildProcess:
 
     async def describe_end(self) -> str:
         """Wait for what the child wrote before it ended, and say how it ended, in words fit for a client."""
-        await self._await_output()
-        if self._lines_in_hand.count:  # A large answer has arrived, and only waits for its turns.
-            await self._lines_in_hand.until_idle()
-            await self._await_output()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(BACKLOG_SECONDS):
+                await self._chunks_in_hand.until_idle()
+                await self._await_output()
+                self._output.close()  # A grandchild may keep it open, and so hold back an unended line.
+                await asyncio.wait([self._messages])
         status = self._tree.root.returncode
         if status is None:
             return "stopped answering"
@@ -223,11 +227,13 @@ class ChildProcess:
                 await self._exited.wait()
                 await self._readers.wait()
 
-    async def _open(self, pipe: object) -> asyncio.StreamReader:
+    async def _follow(
+        self, pipe: object, limit: int, reading: ReadLine
+    ) -> tuple[asyncio.BaseTransport, asyncio.Task[None]]:
         output, loop = asyncio.StreamReader(), asyncio.get_running_loop()
         transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(output), pipe)
         self._transports.append(transport)
-        return output
+        return transport, self._readers.spawn(self._read(output, limit, reading))
 
     async def _read(self, output: asyncio.StreamReader, limit: int, reading: ReadLine) -> None:
         """Nothing more is read while a line waits for its turn, so the pipe fills up and the child waits."""
@@ -235,12 +241,12 @@ class ChildProcess:
         while is_open:
             is_open = bool(chunk := await output.read(CHUNK_BYTES))
             turn = Turn()
-            for line, whole in lines.feed(chunk or b"\n"):
-                if line and not line.isspace():
-                    with self._lines_in_hand:
+            with self._chunks_in_hand:
+                for line, whole in lines.feed(chunk or b"\n"):
+                    if line and not line.isspace():
                         await in_turns(reading(line, whole), len(line), self)
-                del line  # It may be large, and the next may be long in coming.
-                await turn.give_way()
+                    del line  # It may be large, and the next may be long in coming.
+                    await turn.give_way()
 
     def _await_exit(self, loop: asyncio.AbstractEventLoop) -> None:
         self._tree.root.wait()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+from contextlib import asynccontextmanager
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,6 +15,7 @@ from gateway.upstream.child import Command, start_child
 from gateway.upstream.child_output import LineSplitter, MessageReader
 from tests.support.waiting import expecting
 
+ANSWER = '{"jsonrpc":"2.0","id":1,"result":{}}'
 TEXT = st.text('{}[]":,\\ a\u00e9', max_size=8)
 RESULTS = st.dictionaries(TEXT, TEXT | st.just({"jsonrpc": "2.0", "id": "inner", "result": {}}), max_size=3)
 STRAY = st.sampled_from([b"", b"\n", b"Loading... ", b"[INFO] {", b'say "', b"\xff\r", b'{"level":1}', b"}]"])
@@ -79,3 +81,40 @@ async def test_a_last_answer_that_waits_for_its_turn_is_taken_before_the_childs_
         is_released.set()
         await ahead
         await child.stop()
+
+
+@asynccontextmanager
+async def child_running(script):
+    taken = []
+    command = Command((sys.executable, "-S", "-c", script))
+    child = await start_child(command, 1000, lambda message, _: taken.append(message.id), None)
+    try:
+        async with expecting("the child's end"):
+            await child.ending.wait()
+            yield child, taken
+    finally:
+        await child.stop()
+
+
+async def test_an_answer_behind_much_stray_output_is_taken_before_the_childs_end_is_told():
+    async with child_running(f"print('a\\n' * 100_000 + {ANSWER!r})") as (child, taken):
+        assert await child.describe_end() == "exited with status 0"
+        assert taken == [1]
+
+
+async def test_a_last_line_needs_no_newline_though_a_grandchild_keeps_the_pipe_open():
+    script = with_grandchild("import time; time.sleep(60)") + f"print({ANSWER!r}, end='')"
+    async with child_running(script) as (child, taken):
+        assert await child.describe_end() == "exited with status 0"
+        assert taken == [1]
+
+
+async def test_a_grandchild_that_never_stops_writing_does_not_hide_the_childs_end(monkeypatch):
+    monkeypatch.setattr(child_module, "BACKLOG_SECONDS", 0.1)
+    script = with_grandchild("while True: print('a')") + "import time; time.sleep(0.2)"
+    async with child_running(script) as (child, _):
+        assert await child.describe_end() == "exited with status 0"
+
+
+def with_grandchild(script):
+    return f"import subprocess, sys; subprocess.Popen([sys.executable, '-S', '-c', {script!r}]); "
