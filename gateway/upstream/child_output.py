@@ -30,6 +30,10 @@ ReadLine = Callable[[bytes, bool], Steps[None]]
 
 _MESSAGE_START = re.compile(rb'\{\s*"(?:jsonrpc|id|result|error|method|params)"\s*:')
 _JSON_START = re.compile(rb'\{\s*(?:"|$)')
+_RESPONSE_MEMBER = re.compile(rb'"(?:jsonrpc|result|error)"\s*:')
+# The official TypeScript SDK writes a response's members in this order.
+_RESULT_FIRST = re.compile(rb'\{\s*"(?:result|error)"')
+_ID_LAST = re.compile(rb',\s*"jsonrpc"\s*:\s*"2\.0"\s*,\s*"id"\s*:[^,{}]+\}\s*$')
 
 
 class LineSplitter:
@@ -69,6 +73,8 @@ class MessageReader:
         self._lose = lose
         self._is_torn = False
         """Set from unreadable JSON until the next message: the lines between may be pieces of a result."""
+        self._awaits_id = False
+        """Set while what was torn is a response whose id is still to come."""
 
     def reading(self, line: bytes, whole: bool) -> Steps[None]:
         if whole and (yield from self._delivering(line)):
@@ -77,7 +83,11 @@ class MessageReader:
         json = _JSON_START.search(line)
         if (text := line[: json.start()] if json else line).strip() and not self._is_torn:
             log.info("%s: %s", self._label, _readable(text[:LOG_LINE_BYTES]))
-        if json and not (whole and (yield from self._salvaging(line))):
+        if json and whole and (yield from self._salvaging(line)):
+            return
+        if self._awaits_id and (end := _ID_LAST.search(line[-END_BYTES:])):
+            yield from self._rejecting(b'{"result":0' + end[0], whole)
+        elif json:
             yield
             yield from self._rejecting(line[(_MESSAGE_START.search(line) or json).start() :], whole)
 
@@ -104,7 +114,7 @@ class MessageReader:
             messages = yield from decoding_all(data)
         except Malformed:
             return False
-        self._is_torn = False
+        self._is_torn = self._awaits_id = False
         for message, item in messages:
             self._take(message, item)
         return True
@@ -114,10 +124,15 @@ class MessageReader:
         broken = OutcomeUnknown("The server's message is not valid JSON-RPC")
         fault = broken if whole else TooLarge(self._limit)
         if not self._is_torn:
-            log.warning("%s", fault)
+            log.warning("%s: %s", self._label, fault)
         self._is_torn = True
+        if not _RESPONSE_MEMBER.search(ends(data)):  # Log lines and a torn result's rows have ids too.
+            return
         if (id := (yield from addressing(data, INTERNAL_ERROR, str(fault))).answers) is not None:
+            self._awaits_id = False
             self._lose(id, fault)
+        elif _RESULT_FIRST.match(data):
+            self._awaits_id = True
 
 
 class ErrorLog:

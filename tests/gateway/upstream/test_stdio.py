@@ -143,16 +143,30 @@ async def test_stray_output_on_the_line_of_an_answer_costs_nothing(launch, caplo
     [
         ["Downloading... " + RESULT.replace("private", "private" * 1000)],
         [RESULT[:-10] + "Downloading...", 'private"}}'],
+        ['{"result":{"text":"Downloading...', "50%", 'private"},"jsonrpc":"2.0","id":"$id"}'],
     ],
-    ids=["too large", "torn"],
+    ids=["too large", "torn", "torn, with the id last"],
 )
 async def test_an_answer_that_cannot_be_saved_fails_at_once_and_is_not_logged(launch, caplog, lines):
     caplog.set_level(logging.INFO, "eragate")
-    upstream = launch(message_bytes=2000)
+    upstream = launch(message_bytes=2000, server_seconds=5)
     with pytest.raises(OutcomeUnknown, match="The server's message"):
         await start(upstream, "hold", {"stdout": lines})
     await answer(upstream)
     assert "private" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['{"id":"$id","event":"begun"}'],
+        ['{"jsonrpc":"2.0","id":0,"result":{"rows":[Downloading...', '{"id":"$id","name":"a"}]}}'],
+        ['{"method":"ping","params":{"text":"Downloading...', 'a"},"jsonrpc":"2.0","id":"$id"}'],
+    ],
+    ids=["a log line", "a row of a torn result", "a torn request"],
+)
+async def test_an_id_that_is_not_a_responses_fails_no_call(launch, lines):
+    assert await answer(launch(), stdout=lines)
 
 
 async def test_a_flood_of_broken_json_is_one_warning(launch, caplog):
