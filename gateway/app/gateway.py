@@ -171,7 +171,9 @@ class Gateway:
         runtime = self.core.runtime
         runtime.is_draining = True
         drain.fail_calls(runtime)
-        await until(lambda: not runtime.calls, runtime.loop.time() + _LAST_ANSWERS_SECONDS)
+        self._modern.fail_calls()
+        deadline = runtime.loop.time() + _LAST_ANSWERS_SECONDS
+        await until(lambda: not runtime.calls and not self._modern.in_flight, deadline)
         self._modern.end_listens()
         await self.core.end_sessions()
         await asyncio.sleep(0)  # The streams of those sessions write their ends.

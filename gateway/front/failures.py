@@ -12,6 +12,7 @@ from gateway.upstream.seam import Challenge, UpstreamFault
 
 EXPECTED_FAILURES = (RpcError, UpstreamFault, StoreError)
 
+DRAINED = "The gateway stopped at limits.drain_seconds"
 SESSIONS_ADVICE = (
     "This caller has its share: end unused sessions, or they last for limits.session_idle_seconds"
 )

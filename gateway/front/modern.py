@@ -11,7 +11,7 @@ from msgspec import UNSET, Struct
 from gateway.background import BackgroundTasks
 from gateway.front.auth.task_ids import TaskIds
 from gateway.front.body import read_body
-from gateway.front.failures import explain, response_for
+from gateway.front.failures import DRAINED, explain, response_for
 from gateway.front.http import Refusal, RefusalResponse, accepted_types
 from gateway.front.open_listens import Listen, OpenListens
 from gateway.front.responder import Responder
@@ -52,7 +52,7 @@ from gateway.telemetry.report import (
     requires_input,
 )
 from gateway.turns import in_turns
-from gateway.upstream.seam import Caller, Challenge, Request, Upstream, UpstreamFault
+from gateway.upstream.seam import Caller, Challenge, OutcomeUnknown, Request, Upstream, UpstreamFault
 
 
 class Choice(Struct):
@@ -97,7 +97,7 @@ def _has_envelope(message: Message) -> bool:
 class _ModernReply(Responder):
     """The way back to one 2026-07-28 client."""
 
-    __slots__ = ("id", "is_quiet", "may_stream", "task_ids")
+    __slots__ = ("deadline", "id", "is_quiet", "may_stream", "task_ids")
 
     def __init__(
         self, request: web.Request, id: Id, takes_json: bool, takes_stream: bool, seconds: float
@@ -107,6 +107,7 @@ class _ModernReply(Responder):
         self.may_stream = takes_stream
         self.task_ids: TaskIds | None = None
         self.is_quiet = False
+        self.deadline: asyncio.Timeout | None = None
 
     async def keep_alive(self) -> None:
         await self._send_early(sse.KEEP_ALIVE)
@@ -146,6 +147,12 @@ class ModernEndpoint:
 
     def end_listens(self) -> None:
         self._listens.end()
+
+    def fail_calls(self) -> None:
+        """The drain is over: each call that is still running gets its one answer."""
+        for reply in self._open:
+            if reply.deadline and not reply.deadline.expired():
+                reply.deadline.reschedule(0)
 
     async def post(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         """The whole handler of POST `/mcp`, for a server that has no legacy clients."""
@@ -246,8 +253,13 @@ class ModernEndpoint:
                 call.params = reply.task_ids.to_server(call.method, call.params)
             if call.method == LISTEN:
                 return await self._listen(upstream, call, reply)
-            response = await upstream.send(call, reply.notify)
+            async with asyncio.timeout(None) as reply.deadline:
+                response = await upstream.send(call, reply.notify)
             return reply.task_ids.response_to_client(call.method, response) if reply.task_ids else response
+        except TimeoutError:
+            if reply.deadline and reply.deadline.expired():
+                raise OutcomeUnknown(DRAINED) from None
+            raise
         finally:
             self._open.remove(reply)
             self._shares.add(account.name, -1)

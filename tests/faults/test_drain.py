@@ -13,6 +13,7 @@ from yarl import URL
 
 from tests.faults.deployment import Server, ask, fetch, replicas, settings_file, until_readiness
 from tests.faults.transports import joined, on_sockets
+from tests.gateway.front.harness import ENVELOPE, ModernClient
 from tests.support.processes import eragate
 from tests.support.scripted import ScriptedServer, text
 from tests.support.waiting import eventually
@@ -126,6 +127,22 @@ async def test_calls_still_open_at_the_deadline_each_get_one_error(server, servi
         assert withdrawal["params"]["requestId"] == prompt["id"]
         assert "before the client had answered" in last["error"]["message"]
         await exchange.cancelled()
+        assert await gateway.wait() == 0
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+async def test_a_modern_call_still_open_at_the_deadline_gets_an_error_too(server, serving, is_streamed):
+    async with serving("limits.drain_seconds = 0.1") as (gateway, _), ModernClient(gateway.url) as client:
+        running = client.use("manual", meta=ENVELOPE | {"progressToken": 1})
+        exchange = await server.next("tools/call")
+        if is_streamed:
+            await exchange.progress(1)
+            await running.next()
+        gateway.signal(signal.SIGTERM)
+        [last] = await running.rest()
+        assert "limits.drain_seconds; the outcome is unknown" in last["error"]["message"]
+        await exchange.cancelled()
+        await gateway.logged("tools/call failed")
         assert await gateway.wait() == 0
 
 

@@ -2,7 +2,7 @@
 
 from adapters.legacy.sessions.runtime import Runtime
 from gateway.background import until
-from gateway.front.failures import internal
+from gateway.front.failures import DRAINED, internal
 
 
 async def finish_calls(runtime: Runtime, deadline: float) -> None:
@@ -25,8 +25,7 @@ def hand_over_calls(runtime: Runtime) -> None:
 
 def fail_calls(runtime: Runtime) -> None:
     """Those still open at the deadline each get their one answer."""
-    stopped = "The gateway stopped at limits.drain_seconds"
-    waiting, running = f"{stopped}, before the client had answered", f"{stopped}; the outcome is unknown"
+    waiting, running = f"{DRAINED}, before the client had answered", f"{DRAINED}; the outcome is unknown"
     hand_over_calls(runtime)
     for call in runtime.calls:
         if not call.can_move:
