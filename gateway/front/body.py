@@ -19,8 +19,9 @@ async def read_body(request: web.Request, limits: Limits, skim: bool = False, re
     """The body, inflated. One that is past a limit raises `Refusal`.
 
     With `skim`, such a body is still read to its end, to find its id. If that is found, this raises
-    `Malformed` instead, so that the client gets a JSON-RPC error and keeps its session. `reserve` is for a
-    task that goes on to start the call itself: see `Account.hold_for_call`.
+    `Malformed` instead, so that the client gets a JSON-RPC error and keeps its session. Without `skim`, the
+    id is looked for in the body's first piece. `reserve` is for a task that goes on to start the call
+    itself: see `Account.hold_for_call`.
     """
     content_type = request.headers.get("Content-Type", "")
     if content_type != JSON and re.split("[;,]", content_type)[0].strip().lower() != JSON:
@@ -33,12 +34,12 @@ async def read_body(request: web.Request, limits: Limits, skim: bool = False, re
     if coding := request.headers.get("Content-Encoding"):
         body = _inflate(body, coding.strip().lower(), limit)
     if len(body) > limit:
-        raise _too_large(body if skim else b"", limit)
+        raise _too_large(body, limit, skim)
     if len(body) >= SMALL_BYTES:
         hold = account_of(request).hold()
         # An inflated body must not wait uncounted: it can be a thousand times what its connection buffers.
         if not (hold.cover(len(body)) if coding else await hold.claim(len(body))):
-            raise _no_room(request, ends(body) if skim else b"")
+            raise _no_room(request, ends(body), skim)
         # A call's arguments are counted once more, at a point where it cannot wait for others to give way.
         if await hold.claim(2 * len(body)) and reserve:
             hold.reserved = len(body)
@@ -59,11 +60,11 @@ async def _read_rest(request: web.Request, limits: Limits, skim: bool) -> bytes:
                     return b"".join(chunks)
                 chunks.append(chunk)
                 size += len(chunk)
-            kept, chunks = ends(b"".join(chunks)) if skim else b"", []
+            kept, chunks = ends(b"".join(chunks)), []
             account_of(request).hold().shrink(0)
-            while skim and (chunk := await request.content.readany()):
+            while (skim or not kept) and (chunk := await request.content.readany()):
                 kept = ends(kept + chunk)
-            raise _no_room(request, kept) if fits else _too_large(kept, limit)
+            raise _no_room(request, kept, skim) if fits else _too_large(kept, limit, skim)
     except TimeoutError:
         raise Refusal(408, "The body took longer than limits.client_seconds to arrive") from None
     except (web.RequestPayloadError, ConnectionError):
@@ -74,11 +75,12 @@ async def _finds_room(request: web.Request, size: int) -> bool:
     return size < SMALL_BYTES or await account_of(request).hold().claim(size)
 
 
-def _no_room(request: web.Request, kept: bytes) -> Malformed | Refusal:
+def _no_room(request: web.Request, kept: bytes, skim: bool) -> Malformed | Refusal:
     reason = f"{account_of(request).budget.refusal}; this message was not taken"
     problem = Malformed.of(kept, INTERNAL_ERROR, reason)
-    is_addressed = problem.id is not None or problem.answers is not None
-    return problem if is_addressed else Refusal(503, reason, {"Retry-After": "1"})
+    return (
+        problem if skim and problem.is_addressed else Refusal(503, reason, {"Retry-After": "1"}, problem.id)
+    )
 
 
 def _inflate(body: bytes, coding: str, limit: int) -> bytes:
@@ -93,6 +95,6 @@ def _inflate(body: bytes, coding: str, limit: int) -> bytes:
         raise Refusal(400, f"The body is not valid {coding}: {problem}") from None
 
 
-def _too_large(body: bytes, limit: int) -> Malformed | Refusal:
+def _too_large(body: bytes, limit: int, skim: bool) -> Malformed | Refusal:
     problem = too_large(body, limit)
-    return Refusal(413, str(problem)) if problem.id is None and problem.answers is None else problem
+    return problem if skim and problem.is_addressed else Refusal(413, str(problem), id=problem.id)

@@ -47,14 +47,17 @@ class RefusalResponse(web.Response):
 class Refusal(Exception):
     """Raised to answer with a real HTTP status, and a JSON-RPC error that says why."""
 
-    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, headers: Mapping[str, str] | None = None, id: Id | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.headers = headers
+        self.id = id
 
     def response(self, id: Id | None = None) -> RefusalResponse:
         failure = Failure(error=error(INVALID_REQUEST, str(self)), cause=str(self))
-        return RefusalResponse(id, failure, self.status, self.headers)
+        return RefusalResponse(self.id if id is None else id, failure, self.status, self.headers)
 
 
 def bearer_refusal(problem: str | None, message: str, scopes: Sequence[str] = ()) -> Refusal:

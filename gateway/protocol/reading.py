@@ -54,6 +54,10 @@ class Malformed(RpcError):
         """The error for `data`, with its id if that can be found. `data` may be only a message's `ends`."""
         return at_once(addressing(data, code, message))
 
+    @property
+    def is_addressed(self) -> bool:
+        return self.id is not None or self.answers is not None
+
     def as_answer(self) -> bytes:
         """An error in place of an unreadable response, so that whoever waits for it need not time out."""
         return encode_response(self.answers, Response(error=self.error))

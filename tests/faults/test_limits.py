@@ -3,6 +3,7 @@
 The limits on rounds, a person's time, tasks and subscriptions are tested with those, in tests/adapters.
 """
 
+import json
 import sys
 
 import aiohttp
@@ -103,6 +104,8 @@ async def test_a_modern_client_gets_real_statuses(server):
         for excess, status, setting in ("x" * 300_000, 413, "message_bytes"), (nested(16), 400, "nesting"):
             reply = await client.ask("tools/call", {"name": "work", "arguments": {"value": excess}})
             assert (reply.status, f"limits.{setting}" in (await reply.error())["message"]) == (status, True)
+            # Without an id, the official Python client shows only "Server returned an error response".
+            assert json.loads(reply.body)["id"] == reply.sent[0]["id"]
 
 
 async def test_a_websocket_frame_far_past_the_limit_is_not_read(server):
