@@ -78,7 +78,12 @@ def checking_utf8(data: bytes) -> Steps[None]:
     """Raises `UnicodeDecodeError`. As one string, a message with one emoji takes four times its size."""
     decoder = codecs.getincrementaldecoder("utf-8")()
     for start in range(0, len(data), CHUNK_BYTES):
-        decoder.decode(data[start : start + CHUNK_BYTES], start + CHUNK_BYTES >= len(data))
+        end = min(start + CHUNK_BYTES, len(data))
+        try:
+            decoder.decode(data[start:end], end == len(data))
+        except UnicodeDecodeError as problem:
+            place = end - len(problem.object) + problem.start
+            raise UnicodeDecodeError("utf-8", data, place, place + 1, problem.reason) from None
         yield
 
 

@@ -99,8 +99,11 @@ def test_utf8_is_judged_as_the_codec_judges_it(before, middle, after, chunk):
         if data.decode(errors="ignore").encode() == data:
             at_once(scan.checking_utf8(data))
         else:
-            with pytest.raises(UnicodeDecodeError):
+            with pytest.raises(UnicodeDecodeError) as expected:
+                data.decode()
+            with pytest.raises(UnicodeDecodeError) as found:
                 at_once(scan.checking_utf8(data))
+            assert found.value.start == expected.value.start
 
 
 @seeded
