@@ -161,7 +161,8 @@ class Relay:
         """Tell the server to stop a call. In the old era a closed stream cancels nothing."""
         if not session.ended:
             cancelled = Message("2.0", method="notifications/cancelled", params=fields(requestId=call.name))
-            await self.receive(session, cancelled, call.caller)
+            with suppress(SessionLost):  # The call has stopped with it.
+                await self.receive(session, cancelled, call.caller)
 
     async def receive(self, session: Session, message: Message, caller: Caller) -> None:
         if (passed := self._roots.passed(message) if self._roots else message) is None:

@@ -1,7 +1,10 @@
+import logging
+
 import pytest
 
 from tests.adapters.legacy.relay_peer import LegacyServer, relaying
 from tests.support import wire
+from tests.support.waiting import eventually
 
 LOG = {"method": "notifications/message", "params": {"level": "info", "data": "hello"}}
 
@@ -98,6 +101,18 @@ async def test_cancelling_and_ending_reach_the_server(server, client):
     assert await call.rest() == []
     await client.delete()
     assert (await server.next("DELETE")).headers["Mcp-Session-Id"] == "old-1"
+
+
+async def test_cancelling_in_a_session_that_the_server_has_lost_is_no_failure(server, caplog):
+    caplog.set_level(logging.INFO, "eragate")
+    async with relaying(server) as gateway, wire.connect(gateway.url) as client:
+        call = client.call("slow")
+        await server.next("tools/call")
+        server.refusal = 404
+        await client.cancel(call)
+        await eventually(lambda: "has lost a session" in caplog.text, "the loss")
+        assert (await client.request("ping")).status == 404
+    assert "Background work failed" not in caplog.text
 
 
 async def test_the_servers_own_stream_is_followed_across_a_conflict_and_a_break(server, client):
