@@ -93,7 +93,7 @@ class HttpSse:
                 else:
                     message = await in_turns(decoding(body, limits.nesting), len(body), caller.account.name)
         except Malformed as problem:
-            if problem.id is None and problem.answers is None:
+            if not problem.is_addressed:
                 raise
             body = problem
         try:
