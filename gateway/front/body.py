@@ -60,7 +60,7 @@ async def _read_rest(request: web.Request, limits: Limits, skim: bool) -> bytes:
                     return b"".join(chunks)
                 chunks.append(chunk)
                 size += len(chunk)
-            kept, chunks = ends(b"".join(chunks)), []
+            kept, chunks = ends(b"".join(map(ends, chunks))), []
             account_of(request).hold().shrink(0)
             while (skim or not kept) and (chunk := await request.content.readany()):
                 kept = ends(kept + chunk)
