@@ -36,9 +36,10 @@ STOP_SECONDS = 2
 HURRIED_SECONDS = 0.5
 """Takes the place of `STOP_SECONDS` when the gateway is about to be killed, or the stop is cancelled."""
 LAST_WORDS_SECONDS = 0.5
-"""How long a child that is ending gets to exit, and its output to arrive."""
-BACKLOG_SECONDS = 10
-"""How long the gateway takes at most to work through output that has arrived by then."""
+"""How long the gateway waits for more output once a child has ended, if a grandchild keeps a pipe open."""
+POLL_SECONDS = 0.01
+LEFTOVER_BYTES = 2 << 20
+"""More than a child can leave in one pipe and its buffer. What comes beyond that is a grandchild's."""
 CHUNK_BYTES = 1 << 18
 
 _running: set[ProcessTree] = set()
@@ -145,6 +146,7 @@ class ChildProcess:
         self._readers = BackgroundTasks()
         self._chunks_in_hand = Usage()
         self._transports: list[asyncio.BaseTransport] = []
+        self._is_reading_leftovers = False
 
     @property
     def pid(self) -> int:
@@ -160,8 +162,8 @@ class ChildProcess:
         loop, root = asyncio.get_running_loop(), self._tree.root
         threading.Thread(target=self._await_exit, args=(loop,), daemon=True).start()
         self._input, _ = await loop.connect_write_pipe(lambda: _InputPipe(self), root.stdin)
-        self._output, self._messages = await self._follow(root.stdout, limit, reading)
-        self._messages.add_done_callback(lambda _: self.end())
+        messages = await self._follow(root.stdout, limit, reading)
+        messages.add_done_callback(lambda _: self.end())
         await self._follow(root.stderr, LOG_LINE_BYTES, self._errors.reading)
 
     def is_open(self) -> bool:
@@ -182,12 +184,8 @@ class ChildProcess:
 
     async def describe_end(self) -> str:
         """Wait for what the child wrote before it ended, and say how it ended, in words fit for a client."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(BACKLOG_SECONDS):
-                await self._chunks_in_hand.until_idle()
-                await self._await_output()
-                self._output.close()  # A grandchild may keep it open, and so hold back an unended line.
-                await asyncio.wait([self._messages])
+        await is_set_within(self._exited, STOP_SECONDS)
+        await self._read_leftovers()
         status = self._tree.root.returncode
         if status is None:
             return "stopped answering"
@@ -209,8 +207,23 @@ class ChildProcess:
         self.end()
         self._tree.kill()
         _running.discard(self._tree)
+        self._close_output()
+
+    def _close_output(self) -> None:
+        """The readers still get what has left the pipes, with a last line that has no newline."""
         for transport in self._transports:
             transport.close()
+
+    async def _read_leftovers(self) -> None:
+        """Polls are counted instead of seconds, so that time spent on other work costs no output."""
+        self._is_reading_leftovers = True
+        for _ in range(round(LAST_WORDS_SECONDS / POLL_SECONDS)):
+            await self._chunks_in_hand.until_idle()
+            if not self._readers:
+                return
+            await asyncio.sleep(POLL_SECONDS)
+        self._close_output()
+        await self._readers.wait()
 
     async def _terminate(self, seconds: float) -> None:
         try:
@@ -227,19 +240,23 @@ class ChildProcess:
                 await self._exited.wait()
                 await self._readers.wait()
 
-    async def _follow(
-        self, pipe: object, limit: int, reading: ReadLine
-    ) -> tuple[asyncio.BaseTransport, asyncio.Task[None]]:
+    async def _follow(self, pipe: object, limit: int, reading: ReadLine) -> asyncio.Task[None]:
         output, loop = asyncio.StreamReader(), asyncio.get_running_loop()
         transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(output), pipe)
         self._transports.append(transport)
-        return transport, self._readers.spawn(self._read(output, limit, reading))
+        return self._readers.spawn(self._read(transport, output, limit, reading))
 
-    async def _read(self, output: asyncio.StreamReader, limit: int, reading: ReadLine) -> None:
+    async def _read(
+        self, pipe: asyncio.BaseTransport, output: asyncio.StreamReader, limit: int, reading: ReadLine
+    ) -> None:
         """Nothing more is read while a line waits for its turn, so the pipe fills up and the child waits."""
-        lines, is_open = LineSplitter(limit), True
+        lines, is_open, leftover_bytes = LineSplitter(limit), True, 0
         while is_open:
             is_open = bool(chunk := await output.read(CHUNK_BYTES))
+            if self._is_reading_leftovers:
+                leftover_bytes += len(chunk)
+            if leftover_bytes > LEFTOVER_BYTES:
+                pipe.close()
             turn = Turn()
             with self._chunks_in_hand:
                 for line, whole in lines.feed(chunk or b"\n"):

@@ -3,8 +3,11 @@
 import asyncio
 import json
 import sys
+import time
 from contextlib import asynccontextmanager
 
+import pytest
+import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,6 +22,12 @@ ANSWER = '{"jsonrpc":"2.0","id":1,"result":{}}'
 TEXT = st.text('{}[]":,\\ a\u00e9', max_size=8)
 RESULTS = st.dictionaries(TEXT, TEXT | st.just({"jsonrpc": "2.0", "id": "inner", "result": {}}), max_size=3)
 STRAY = st.sampled_from([b"", b"\n", b"Loading... ", b"[INFO] {", b'say "', b"\xff\r", b'{"level":1}', b"}]"])
+MUCH_STRAY_OUTPUT = "'aaaaaaaaa\\n' * 20_000"
+"""More than a pipe holds, as Python source."""
+
+
+def with_grandchild(script):
+    return f"import subprocess, sys; subprocess.Popen([sys.executable, '-S', '-c', {script!r}]); "
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -97,7 +106,34 @@ async def child_running(script):
 
 
 async def test_an_answer_behind_much_stray_output_is_taken_before_the_childs_end_is_told():
-    async with child_running(f"print('a\\n' * 100_000 + {ANSWER!r})") as (child, taken):
+    async with child_running(f"print({MUCH_STRAY_OUTPUT} + {ANSWER!r})") as (child, taken):
+        assert await child.describe_end() == "exited with status 0"
+        assert taken == [1]
+
+
+@pytest.mark.parametrize("start", ["", with_grandchild("import time; time.sleep(60)")], ids=["alone", "not"])
+def test_a_last_answer_is_taken_however_slow_the_machine(start, monkeypatch):
+    """The event loop's clock runs a million times as fast."""
+
+    async def end_slowly():
+        taken, loop = [], asyncio.get_running_loop()
+        command = Command((sys.executable, "-S", "-c", f"{start}print({MUCH_STRAY_OUTPUT} + {ANSWER!r})"))
+        child = await start_child(command, 1000, lambda message, _: taken.append(message.id), None)
+        try:
+            await child.ending.wait()
+            monkeypatch.setattr(loop, "time", lambda: time.monotonic() * 1e6)
+            await child.describe_end()
+            return list(taken)
+        finally:
+            await child.stop()
+
+    assert asyncio.run(end_slowly()) == [1]
+
+
+async def test_an_answer_that_a_grandchild_passes_on_after_the_childs_end_is_taken():
+    cat = "import subprocess; cat = subprocess.Popen('cat', stdin=subprocess.PIPE, text=True); "
+    script = cat + f"print({MUCH_STRAY_OUTPUT} + {ANSWER!r}, file=cat.stdin, flush=True)"
+    async with child_running(script) as (child, taken):
         assert await child.describe_end() == "exited with status 0"
         assert taken == [1]
 
@@ -109,12 +145,15 @@ async def test_a_last_line_needs_no_newline_though_a_grandchild_keeps_the_pipe_o
         assert taken == [1]
 
 
-async def test_a_grandchild_that_never_stops_writing_does_not_hide_the_childs_end(monkeypatch):
-    monkeypatch.setattr(child_module, "BACKLOG_SECONDS", 0.1)
-    script = with_grandchild("while True: print('a')") + "import time; time.sleep(0.2)"
-    async with child_running(script) as (child, _):
-        assert await child.describe_end() == "exited with status 0"
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize(
+    "writing",
+    ["print('a' * 500)", "print('a' * 500, file=sys.stderr)", "print('a', flush=True); time.sleep(0.005)"],
+    ids=["flood", "flood of errors", "trickle"],
+)
+def test_a_grandchild_that_never_stops_writing_does_not_hide_the_childs_end(writing, run):
+    async def end():
+        async with child_running(with_grandchild(f"import sys, time\nwhile True: {writing}")) as (child, _):
+            return await child.describe_end()
 
-
-def with_grandchild(script):
-    return f"import subprocess, sys; subprocess.Popen([sys.executable, '-S', '-c', {script!r}]); "
+    assert run(end()) == "exited with status 0"
