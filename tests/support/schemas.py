@@ -1,15 +1,19 @@
-"""Checks against the official schemas, which are read from ../shared/schemas/VERSION.json."""
+"""Checks against the official schemas, which are read from ../shared/schemas/VERSION.json.
+
+Without that folder the checks pass, and the test goes on. In CI they fail.
+"""
 
 import json
+import os
 from functools import cache
 
-import pytest
 from jsonschema.exceptions import best_match
 from jsonschema.validators import validator_for
 
 from tests.support.peers import ROOT
 
 SCHEMAS = ROOT.parent / "shared/schemas"
+CHECKS_SCHEMAS = SCHEMAS.exists() or bool(os.environ.get("CI"))
 
 _RESULTS = {
     "initialize": "InitializeResult",
@@ -31,6 +35,8 @@ _RESULTS = {
 
 def validate(version, definition, value):
     """Fail unless `value` (plain JSON data) is a `definition` of that protocol version."""
+    if not CHECKS_SCHEMAS:
+        return
     problem = best_match(_validator(version, definition).iter_errors(value))
     assert problem is None, f"Not a {version} {definition}: {problem.json_path}: {problem.message}\n{value}"
 
@@ -53,9 +59,6 @@ def validate_message(version, sender, message, answers=None):
 
 @cache
 def _validator(version, definition):
-    path = SCHEMAS / f"{version}.json"
-    if not path.exists():
-        pytest.skip(f"needs the official schema in ../shared/schemas/{path.name}")
-    schema = json.loads(path.read_bytes())
+    schema = json.loads((SCHEMAS / f"{version}.json").read_bytes())
     section = "$defs" if "$defs" in schema else "definitions"
     return validator_for(schema)({**schema, "$ref": f"#/{section}/{definition}"})

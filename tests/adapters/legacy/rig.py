@@ -4,7 +4,6 @@ from contextlib import asynccontextmanager
 
 from adapters.legacy.settings import LegacySettings
 from gateway.app.gateway import Gateway
-from tests.support.schemas import SCHEMAS
 from tests.support.scripted import ScriptedServer
 from tests.support.wire import CAPABILITIES, connect
 
@@ -26,7 +25,7 @@ async def rig(version="2025-11-25", capabilities=CAPABILITIES, server=None, vali
         connect(gateway.url, version, capabilities) as client,
     ):
         yield client, server
-        if valid and SCHEMAS.exists():
+        if valid:
             client.validate()
             server.validate()
 

@@ -11,7 +11,7 @@ from gateway.protocol.envelope import CLIENT_CAPABILITIES, MODERN_VERSION, PROTO
 from gateway.protocol.headers import NAMED_BY
 from gateway.protocol.jsonrpc import encode, encode_response, fields
 from gateway.upstream.seam import Caller, Request, ignore
-from tests.support.schemas import SCHEMAS, validate_message
+from tests.support.schemas import validate_message
 from tests.support.waiting import expecting
 
 NOTES, PRIVATE = "file:///work/notes", "file:///work/private"
@@ -68,8 +68,7 @@ class Client:
 
     async def request(self, method, _meta=None, **params):
         message = await self._send(method, params, meta() if _meta is None else _meta)
-        if SCHEMAS.exists():
-            validate_message(MODERN_VERSION, "Server", message, method)
+        validate_message(MODERN_VERSION, "Server", message, method)
         return message.get("result") or message["error"]
 
     def call(self, name, arguments, **params):
