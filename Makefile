@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 # The conformance suite needs Node 22. Without it, the tests that use the npm peers are skipped.
 WITH_NODE := PATH="$(CURDIR)/.peers/node/bin:$$PATH"
-NPM_PEERS := $(shell export $(WITH_NODE); { npm --version && \
+NPM_PEERS = $(shell export $(WITH_NODE); { npm --version && \
 	node -e 'process.exit(+(parseInt(process.versions.node) < 22))'; } >/dev/null 2>&1 && echo .peers/npm/installed)
 
 # Each installs the packages that follow it, into the folder of the rule's target.
@@ -12,16 +12,21 @@ NPM_PEER = mkdir -p $(@D) && $(WITH_NODE) npm install --prefix $(@D) --loglevel 
 PIP_PEER = $(BIN)/python -m venv --without-pip $(@D) && $(BIN)/pip --python $(@D) install --quiet \
 	--disable-pip-version-check
 
-.PHONY: demo test lint bench bench-peers ci-peers
+# Tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source anew.
+PYTEST = $(BIN)/python -m compileall -q gateway adapters tests && $(BIN)/pytest -n 4 --dist worksteal
+
+.PHONY: demo test test-slow lint bench bench-peers ci-peers
 
 demo: .venv/installed
 	@$(BIN)/eragate demo
 
-# Tests start hundreds of processes, and under PYTHONDONTWRITEBYTECODE each would compile the source anew.
 test:
+	@$(MAKE) --no-print-directory --jobs 3 .venv/test-installed .peers/sdk1/installed
+	$(PYTEST) -m 'not slow'
+
+test-slow:
 	@$(MAKE) --no-print-directory --jobs 3 .venv/test-installed .peers/sdk1/installed $(NPM_PEERS)
-	@$(BIN)/python -m compileall -q gateway adapters tests
-	$(BIN)/pytest -n 4 --dist worksteal
+	$(PYTEST) -m slow
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -35,7 +40,7 @@ bench: .venv/test-installed
 # The proxies that the benchmark compares eragate with, where they are installed.
 bench-peers: .peers/fastmcp/installed .peers/bridges/installed .peers/mcpg/installed
 
-# Clients, servers and installers that are too large for a first `make test`. Without them, their tests are skipped.
+# Clients, servers and installers that are too large for a first `make test-slow`. Without them, their tests are skipped.
 ci-peers: $(patsubst %,.peers/%/installed,agents sdk1.9 ts2 servers git-old git-new installers)
 
 $(BIN)/pip:

@@ -6,9 +6,26 @@ import trustme
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support.peers import QUICK_START  # noqa: E402 (after the line above)
+from tests.support.peers import QUICK_START, ROOT  # noqa: E402 (after the line above)
 
 DESKTOP = ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")
+
+SLOW = (
+    "tests/app/test_asking.py",
+    "tests/cli/test_compare.py",
+    "tests/cli/test_container.py",
+    "tests/cli/test_examples.py",
+    "tests/cli/test_install.py",
+    "tests/faults",
+    "tests/gateway/notes/test_processes.py",
+    "tests/interop",
+    "tests/lifetime",
+    "tests/login/test_stdio.py",
+    "tests/releases",
+)
+"""Folders and modules that start many processes."""
+MAIN_JOB = "tests/interop/test_official_sdks.py"
+"""`make test` runs it although its folder is slow."""
 
 
 def pytest_configure():
@@ -26,6 +43,12 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+
+
+def pytest_itemcollected(item):
+    path = item.path.resolve()
+    if path != ROOT / MAIN_JOB and any(path.is_relative_to(ROOT / each) for each in SLOW):
+        item.add_marker("slow")
 
 
 def pytest_collection_modifyitems(items):

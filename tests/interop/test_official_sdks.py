@@ -24,8 +24,8 @@ every_client = pytest.mark.parametrize(
         ("python", "sse"),
         ("python", "websocket"),
         ("python", "stdio"),
-        ("typescript", "streamable-http"),
-        ("typescript", "stdio"),
+        pytest.param("typescript", "streamable-http", marks=pytest.mark.slow),
+        pytest.param("typescript", "stdio", marks=pytest.mark.slow),
     ],
 )
 

@@ -28,7 +28,7 @@ def node():
 
 def npm_modules():
     """The folder that has the conformance suite and the TypeScript SDK 1.x."""
-    reason = f"needs the npm peers, which `make test` installs if Node {NODE_VERSION} or newer is there"
+    reason = f"needs the npm peers, which `make test-slow` installs if Node {NODE_VERSION} or newer is there"
     return _existing(PEERS / "npm/node_modules", reason)
 
 

@@ -76,6 +76,7 @@ async def test_other_answers_of_the_round_are_kept_and_the_repeated_form_can_be_
         }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("commit", RELEASES)
 async def test_a_release_shows_the_repeated_form_and_takes_its_answer(commit, tmp_path):
     release = installed(commit)

@@ -27,7 +27,10 @@ def answer(exchange):
     )
 
 
-@pytest.mark.parametrize(("language", "transport"), [("typescript", "streamable-http"), ("python", "sse")])
+@pytest.mark.parametrize(
+    ("language", "transport"),
+    [pytest.param("typescript", "streamable-http", marks=pytest.mark.slow), ("python", "sse")],
+)
 async def test_no_schema_costs_a_client_the_list_or_a_result(language, transport):
     async with ScriptedServer(TOOLS, answers={"tools/call": answer}) as server:
         calls = [(name, {}) for name in VALUES]
