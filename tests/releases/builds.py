@@ -18,8 +18,9 @@ from tests.support.peers import PEERS, QUICK_START, ROOT, _missing, program
 
 RELEASES = [
     "85715935cd2cf56b68ef205cc87f229d0e18f00c",
+    "b2d91ab4a2b47ff497ec0b0e384bacbf9bc237d5",
 ]
-"""The commit of each release. Every test in this folder runs once for each."""
+"""The commit of each release, oldest first. A test in this folder runs once for each that has its subject."""
 
 _DEPENDENCIES = str(Path(aiohttp.__file__).parents[1])
 
@@ -33,10 +34,10 @@ class Build:
     source: Path
 
     def serve(self, *arguments, env=None):
-        return processes.eragate("serve", *arguments, env=_isolated(env), executable=self.executable)
+        return processes.eragate("serve", *arguments, env=isolated(env), executable=self.executable)
 
     def run(self, *arguments, env=None):
-        return processes.run(self.executable, *arguments, env=_isolated(env))
+        return processes.run(self.executable, *arguments, env=isolated(env))
 
     def manual(self, page):
         return (self.source / "docs" / page).read_text(encoding="utf-8")
@@ -90,6 +91,6 @@ def _git(*arguments):
     return subprocess.run([program("git"), "-C", ROOT, *arguments], capture_output=True)
 
 
-def _isolated(env):
+def isolated(env):
     """A developer's PYTHONPATH could put today's modules before a release's."""
     return {"PYTHONPATH": str(QUICK_START), **(env or {})}

@@ -16,6 +16,12 @@ def release(request):
     return installed(request.param)
 
 
+@pytest.fixture(scope="session", params=RELEASES[1:], ids=lambda commit: commit[:7])
+def later_release(request):
+    """The first release stored no questions, history or sign-ins."""
+    return installed(request.param)
+
+
 @pytest.fixture(params=["sqlite", "redis"])
 async def store(request, tmp_path):
     """A value for `--store`."""

@@ -20,8 +20,9 @@ async def test_every_example_scenario_runs_to_its_last_step(release):
     for path, steps in scenarios.items():
         status, output, errors = await TODAY.run("compare", "--scenario", path, *JSON_REPORT)
         assert status == 0, errors
-        ran = json.loads(output)["steps"][-len(steps) :]
-        for step, result in zip(steps, ran, strict=True):
+        enabled = [step for step in steps if step.get("enabled", True)]
+        ran = json.loads(output)["steps"][-len(enabled) :]
+        for step, result in zip(enabled, ran, strict=True):
             assert result["name"] == step.get("name", result["name"])
 
 
@@ -53,6 +54,7 @@ async def report(build):
 
 async def test_the_json_report_keeps_its_fields(release):
     old, new = await asyncio.gather(report(release), report(TODAY))
-    assert unseen(itertools.chain(*release.table("compare.md", "JSON key")), old) == set()
+    # `enabled` is a scenario's key, which that table mentions.
+    assert unseen(itertools.chain(*release.table("compare.md", "JSON key")), old) <= {"enabled"}
     assert lost(old, new) == []
     assert new["same"] is False

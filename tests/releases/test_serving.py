@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import re
+import signal
 from typing import NamedTuple
 
 import aiohttp
@@ -22,6 +23,7 @@ from tests.support.wire import Client, connect
 ANY_PORT = "127.0.0.1:0"
 METHODS = ("GET", "HEAD", "POST", "DELETE", "OPTIONS")
 NOT_SERVED = (404, 405)
+MOUNT = ("public", "/NAME/mcp")
 
 
 class Surface(NamedTuple):
@@ -61,9 +63,9 @@ def test_every_metric_keeps_its_name_type_and_labels(release, surfaces):
 
 def test_the_status_keeps_its_fields(release, surfaces):
     old, new = surfaces
-    # The brackets in that table hold values, not keys.
+    # The brackets in that table hold values, not keys, and `input_required` is the protocol's word.
     cells = [re.sub(r"\(.*?\)", "", cell) for cell in itertools.chain(*release.table("migration.md", "Key"))]
-    assert unseen(cells, old.status) == set()
+    assert unseen(cells, old.status) <= {"input_required"}
     assert lost(old.status, new.status) == []
 
 
@@ -95,6 +97,8 @@ async def observe_both(release, settings):
         ScriptedServer([tool("greet"), tool("search")], answers={"tools/call": answer_call}) as modern,
         authority() as issuer,
     ):
+        routes = documented_routes(release)
+        mount = f'servers.NAME = {{ url = "{modern.url}", audience = "gateway" }}' if MOUNT in routes else ""
         settings.write_text(f"""
             upstreams.new = {{ url = "{modern.url}", era = "modern" }}
             upstreams.old = {{ url = "{legacy.url}", era = "legacy", weight = 0 }}
@@ -102,9 +106,9 @@ async def observe_both(release, settings):
             shadow = {{ upstream = "new", tools = ["search"] }}
             auth = {{ mode = "jwt", issuer = "{issuer.issuer}", audience = "gateway" }}
             log.format = "json"
+            {mount}
         """)
         headers = {"Authorization": f"Bearer {issuer.token(aud='gateway')}"}
-        routes = documented_routes(release)
         return await asyncio.gather(
             *(observe(build, settings, headers, routes) for build in (release, TODAY))
         )
@@ -126,7 +130,12 @@ async def observe(build, settings, headers, routes):
         aiohttp.ClientSession(headers=headers) as http,
     ):
         listeners = {"public": URL(gateway.url), "admin": URL(gateway.admin_url)}
+        gateway.signal(signal.SIGHUP)  # It gives the status an event.
+        await gateway.logged("Reloaded")
         await make_calls(gateway, http, headers)
+        if MOUNT in routes:
+            async with Client(str(listeners["public"].with_path(MOUNT[1])), headers=headers) as client:
+                await modern_call(client, "search", {}).result()
         status = await status_with_a_mismatch(http, listeners["admin"].with_path("/status"))
         async with http.get(listeners["admin"].with_path("/metrics")) as response:
             metrics = samples(await response.text())
@@ -149,6 +158,7 @@ async def make_calls(gateway, http, headers):
         await client.call("search", {"query": "tps"}).result()
     async with Client(gateway.url, headers=headers) as client:
         await modern_call(client, "search", {}).result()
+        await modern_call(client, "greet", {}).result()
     async with http.ws_connect(gateway.ws_url, protocols=["mcp"]) as socket:
         await socket.send_json({"jsonrpc": "2.0", "id": 1, "method": "ping"})
         assert (await socket.receive_json())["result"] == {}
