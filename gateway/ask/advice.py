@@ -7,9 +7,6 @@ from gateway.protocol.jsonrpc import Fields, Response
 from gateway.settings.models import AskSettings
 
 _ADVICE = ". Start eragate with --ask link (or browser, or chat), and it will put the question to the user."
-_ALWAYS_ADVICE = (
-    ". The call may already have acted, so eragate did not repeat it. Set ask.always = true to prevent this."
-)
 
 
 def advised(settings: AskSettings, error: Error) -> Error:
@@ -17,14 +14,6 @@ def advised(settings: AskSettings, error: Error) -> Error:
     if settings.is_on or not wants_elicitation(error):
         return error
     return Error(error.code, error.message.rstrip(".") + _ADVICE, error.data)
-
-
-def advised_of_always(refusal: Response) -> Response:
-    """The refusal with the advice to set `ask.always`, for one that came after a call's first round."""
-    error = refusal.error
-    assert error
-    message = error.message.rstrip(".") + _ALWAYS_ADVICE
-    return Response(None, Error(error.code, message, error.data), refusal.status)
 
 
 def advice_on_round(settings: AskSettings, meta: Fields, response: Response) -> str:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import lru_cache
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw, Struct
@@ -9,7 +10,7 @@ from msgspec import Raw, Struct
 from gateway.protocol.envelope import CLIENT_CAPABILITIES
 from gateway.protocol.errors import MISSING_CAPABILITY, Error
 from gateway.protocol.jsonrpc import Fields, TooManyValues, field, open_as, raw
-from gateway.upstream.seam import Request
+from gateway.upstream.seam import Notify, Request, Sending, Upstream
 
 Modes = frozenset[str]
 BOTH_MODES: Modes = frozenset({"form", "url"})
@@ -31,11 +32,17 @@ def modes_of(meta: Fields) -> Modes:
     return _remembered_modes(declared) if len(declared) <= _REMEMBERED_BYTES else _read_modes(declared)
 
 
-def declaring_both(request: Request) -> Request:
-    capabilities = field(request.meta, CLIENT_CAPABILITIES, Fields) or {}
-    modes = {"form": Raw(b"{}"), "url": Raw(b"{}"), **(field(capabilities, "elicitation", Fields) or {})}
-    meta = {**request.meta, CLIENT_CAPABILITIES: raw({**capabilities, "elicitation": modes})}
-    return msgspec.structs.replace(request, meta=meta)
+class DeclaringBoth(NamedTuple):
+    """A server that is told that each client can show forms and links."""
+
+    server: Upstream
+
+    def send(self, request: Request, notify: Notify) -> Sending:
+        capabilities = field(request.meta, CLIENT_CAPABILITIES, Fields) or {}
+        own = field(capabilities, "elicitation", Fields) or {}
+        modes = {"form": Raw(b"{}"), "url": Raw(b"{}"), **own}
+        meta = {**request.meta, CLIENT_CAPABILITIES: raw({**capabilities, "elicitation": modes})}
+        return self.server.send(msgspec.structs.replace(request, meta=meta), notify)
 
 
 def wants_elicitation(failure: Error | None) -> bool:

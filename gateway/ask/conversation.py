@@ -8,7 +8,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from gateway.ask import chat, record, replies
-from gateway.ask.capabilities import declaring_both, modes_of
+from gateway.ask.capabilities import modes_of
 from gateway.ask.desk import QuestionDesk
 from gateway.ask.parking import CannotPark
 from gateway.ask.record import ParkedCall
@@ -136,7 +136,7 @@ class Conversation:
 
     async def _retry(self, parked: ParkedCall, answer_expires: float) -> Response | ParkedCall:
         """Send the answers with this request's credentials. Gives the outcome, or the next round, parked."""
-        request = declaring_both(replace(self._request, method=parked.method, params=parked.retry_params))
+        request = replace(self._request, method=parked.method, params=parked.retry_params)
         following = None
         try:
             response = await self._server.send(request, self._notify)

@@ -1,7 +1,6 @@
 """All of `ask` that outlives a reload."""
 
 from collections.abc import Callable
-from weakref import WeakKeyDictionary
 
 from aiohttp import web
 
@@ -11,13 +10,13 @@ from gateway.ask.record import ParkedCall, Stage, scope_of
 from gateway.ask.tabs import Tabs
 from gateway.background import BackgroundTasks
 from gateway.store.base import CurrentLimits, Store, StoreError
-from gateway.upstream.seam import Caller, Upstream
+from gateway.upstream.seam import Caller
 
 MOST_ASKERS = 4096
 
 
 class KnownAskers:
-    """The tools, prompts and resources of one server that have wanted what some client could not show."""
+    """The tools, prompts and resources that this process has seen ask what some client could not show."""
 
     def __init__(self) -> None:
         self._hashes: dict[int, None] = {}
@@ -42,9 +41,9 @@ class QuestionDesk:
         self.limits = limits
         self.parking = Parking(store, limits)
         self.tabs = Tabs(self.parking)
+        self.askers = KnownAskers()
         self.is_holding = True
         self._base_url = base_url
-        self._askers: WeakKeyDictionary[Upstream, KnownAskers] = WeakKeyDictionary()
         self._tasks = BackgroundTasks(expected=(StoreError,))
 
     def routes(self) -> list[web.RouteDef]:
@@ -53,10 +52,6 @@ class QuestionDesk:
 
     def url_of(self, parked: ParkedCall) -> str:
         return self._base_url().rstrip("/") + PATH + parked.id
-
-    def askers_of(self, server: Upstream) -> KnownAskers:
-        """The server's known askers. They last as long as the server object, which a reload may replace."""
-        return self._askers.setdefault(server, KnownAskers())
 
     def end_soon(self, parked: ParkedCall, stage: Stage, only_from: Stage) -> None:
         """End a parked call in the background, so that a slow store delays no result and no cancellation."""

@@ -77,11 +77,6 @@ def why_closed(parked: ParkedCall, has_expired: bool = False) -> str:
     )
 
 
-def with_state(response: Response, state: str) -> Response:
-    result = {**(response.result or {}), "requestState": raw(state)}
-    return Response(result, None, response.status)
-
-
 def _which(parked: ParkedCall) -> str:
     """Later questions are numbered, or they would read as if the earlier answer had been lost."""
     return "a question" if parked.number == 1 else f"a further question (number {parked.number})"

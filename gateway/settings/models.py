@@ -266,7 +266,7 @@ class AskSettings(Section):
     """How questions reach the person. Unset, each command has its own default."""
     tools: tuple[str, ...] = ("*",)
     hold_seconds: NonNegativeFloat = 25
-    always: bool = False
+    always: bool = True
 
     @property
     def is_on(self) -> bool:

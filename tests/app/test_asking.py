@@ -343,7 +343,7 @@ def greet_or_fall_back(exchange):
 async def transcript(server, mode):
     """All that clients with and without forms, and their server, receive in some calls."""
     heard = []
-    async with serving(server, mode=mode) as gateway:
+    async with serving(server, mode=mode, env={"ERAGATE_ASK__ALWAYS": "false"}) as gateway:
         for capabilities in (CAPABILITIES, FORMS, {}):
             async with (
                 connect(gateway.url, capabilities=capabilities) as old,
@@ -361,7 +361,7 @@ async def transcript(server, mode):
     return heard, sent
 
 
-async def test_a_client_with_forms_and_a_server_with_a_fallback_see_the_same_with_ask_on_and_off(server):
+async def test_without_always_a_server_with_a_fallback_sees_the_same_with_ask_on_and_off(server):
     server.answers["tools/call"] = greet_or_fall_back
     heard, sent = await transcript(server, "off")
     assert len(sent) == (3 + 2 + 1) + 3 and "Done with [] and {}" in json.dumps(heard)

@@ -9,12 +9,15 @@ from pathlib import Path
 
 import mcp
 import pytest
+from yarl import URL
 
+from tests.gateway.ask.rig import submit
 from tests.interop.ask_peers.model import TPS
 from tests.interop.ask_peers.person import Desktop, confirm_deletion
 from tests.support import peers
 from tests.support.browser import page
-from tests.support.processes import ERAGATE, eragate, run
+from tests.support.processes import ERAGATE, eragate, run, server_process
+from tests.support.stdio_host import hosted
 from tests.support.wire import connect
 
 PEERS = Path(__file__).with_name("ask_peers")
@@ -76,9 +79,9 @@ async def test_a_2026_07_28_client_with_no_elicitation_deletes_a_note():
     assert "note-14" not in left.content[0].text and "note-7" in left.content[0].text
 
 
-def before_the_deployer(acts, **env):
+def before_the_deployer(acts):
     server = (peers.node(), PEERS / "deploy_server.mjs", acts)
-    env["NODE_PATH"] = str(peers.typescript_sdk2_modules())
+    env = {"NODE_PATH": str(peers.typescript_sdk2_modules())}
     return eragate("serve", "--ask", "link", "--", *server, env=env)
 
 
@@ -99,23 +102,49 @@ async def finish_deploy(client):
     return (await client.call("deploy").result())["content"][0]["text"]
 
 
-async def test_a_typescript_tool_that_acts_before_its_link_is_refused_acts_once_for_each_consent(tmp_path):
+async def test_a_typescript_tool_that_confirms_acts_and_then_wants_a_link_acts_once(tmp_path):
     acts = tmp_path / "acts"
     async with before_the_deployer(acts) as gateway, connect(gateway.url, capabilities=FORMS) as client:
-        refusal = await (await confirm_deploy(client)).error()
-        assert refusal["code"] == -32021 and "ask.always" in refusal["message"]
-        assert acts.read_text() == "deployed\n"
-
-        acts.unlink()
-        assert await finish_deploy(client) == "Deployed. The link: accept"
-        assert acts.read_text() == "deployed\n"
-
-
-async def test_with_always_that_tool_finishes_its_first_call_and_acts_once(tmp_path):
-    acts = tmp_path / "acts"
-    async with (
-        before_the_deployer(acts, ERAGATE_ASK__ALWAYS="true") as gateway,
-        connect(gateway.url, capabilities=FORMS) as client,
-    ):
         assert await finish_deploy(client) == "Deployed. The link: accept"
     assert acts.read_text() == "deployed\n"
+
+
+@pytest.fixture(params=["python", "typescript"])
+async def box_office(request, tmp_path):
+    """The flags and variables for a server whose tool reserves a seat and then asks, and its seats' file."""
+    seats = tmp_path / "seats"
+    if request.param == "python":
+        async with server_process(sys.executable, PEERS / "seat_server.py", seats) as server:
+            yield ("--upstream", server.url), {}, seats
+    else:
+        env = {"NODE_PATH": str(peers.typescript_sdk2_modules())}
+        yield ("--", peers.node(), PEERS / "seat_server.mjs", seats), env, seats
+
+
+@on_linux
+async def test_over_stdio_with_no_option_a_tool_that_acts_and_then_asks_acts_once(box_office, tmp_path):
+    flags, env, seats = box_office
+    desktop = Desktop(tmp_path)
+    for launch in (1, 2):
+        async with hosted(ERAGATE, "stdio", *flags, env={"BROWSER": desktop.browser, **env}) as host:
+            host.send("tools/call", name="book", arguments={})
+            url = await desktop.tab(launch)
+            assert seats.read_text() == "reserved\n" * launch
+            assert await submit(url, f0="on") == 303
+            while "Booked" not in str(await host.hear()):
+                host.send("tools/call", name="book", arguments={})
+        assert seats.read_text() == "reserved\n" * launch
+
+
+async def test_across_a_restart_a_tool_that_acts_and_then_asks_acts_once(box_office, tmp_path):
+    flags, env, seats = box_office
+    flags = ("--ask", "link", "--store", tmp_path / "store.db", *flags)
+    async with eragate("serve", *flags, env=env) as gateway, connect(gateway.url, capabilities={}) as client:
+        waiting = await client.call("book").result()
+        await gateway.stop()
+        async with eragate("serve", *flags, env=env) as restarted:
+            client.url = restarted.url
+            page_path = URL(link_in(waiting["content"][0]["text"])).path
+            assert await submit(str(URL(restarted.url).with_path(page_path)), f0="on") == 303
+            assert (await client.call("book").result())["content"][0]["text"] == "Booked"
+    assert seats.read_text() == "reserved\n"

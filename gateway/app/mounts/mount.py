@@ -100,9 +100,10 @@ class Mount:
         self._desk = surroundings.desk
         self._recording = surroundings.recording
         earlier_stacks = previous._stacks if previous else {}
-        self._stacks: dict[Server, Upstream] = {
-            server: earlier_stacks.get(server) or self._recorded(server.stack)
-            for server in self._servers.values()
+        stacks: dict[object, Upstream] = {server: server.stack for server in self._servers.values()}
+        stacks |= {server.lifted: server.lifted for server in self._servers.values() if server.lifted}
+        self._stacks: dict[object, Upstream] = {
+            key: earlier_stacks.get(key) or self._recorded(stack) for key, stack in stacks.items()
         }
         """Each server's stack, inside the recorder if there is one. That keeps open calls across reloads."""
         policy = RootsPolicy(settings.roots)
@@ -110,7 +111,6 @@ class Mount:
         if taps := surroundings.taps:
             self._backends = {name: taps.around(backend) for name, backend in self._backends.items()}
         self._sides = Sides(settings, self.members.values(), self.history)
-        self._beneath_ask: dict[object, Upstream] = previous._beneath_ask if previous else {}
         self._ways = self._open_ways()
         self._listens: RoutedListens = previous._listens if previous else RoutedListens()
         self._was_tripped = False
@@ -230,33 +230,25 @@ class Mount:
         self, name: str, server: Server, upstream: Upstream | None = None, is_lifted: bool = False
     ) -> ModernWay:
         ask, shown = self.settings.ask, self.name or (server.url and URL(server.url).host) or name
-        if is_lifted:  # An old server cannot bear a call that is refused a question, and then sent again.
-            ask = ask.model_copy(update={"always": True})
         asking = with_asking(
             upstream or self._stacks[server], self._desk, ask, shown, is_private(self.settings)
         )
         return ModernWay(server.lifted if is_lifted and server.lifted else server, asking, ask)
 
     def _open_ways(self) -> dict[str, ModernWay]:
-        """How modern clients reach each member, by its name.
-
-        Each upstream beneath `ask` is carried across reloads, since `ask` remembers tools by that object.
-        """
+        """How modern clients reach each member, by its name."""
         ways = {member.name: self._way(member.name, member.server) for member in self.members.values()}
-        legacy, modern, earlier = self._sides.legacy, self._sides.modern, self._beneath_ask
-        kept: dict[object, Upstream] = {}
-        self._beneath_ask = kept
+        legacy, modern = self._sides.legacy, self._sides.modern
         if not (legacy and legacy.server.lifted and legacy.is_lifted):
             return ways
-        lifted = kept[legacy.server] = earlier.get(legacy.server) or self._recorded(legacy.server.lifted)
+        lifted = self._stacks[legacy.server.lifted]
         if modern is None:
             return {legacy.name: self._way(legacy.name, legacy.server, lifted, is_lifted=True)}
         from gateway.app.mounts.lifted_server import SideOfState
 
         for member, usual in (legacy, lifted), (modern, self._stacks[modern.server]):
             side = SideOfState(usual, lifted, self._stacks[modern.server])
-            kept[side] = earlier.get(side, side)
-            ways[member.name] = self._way(member.name, member.server, kept[side], member is legacy)
+            ways[member.name] = self._way(member.name, member.server, side, member is legacy)
         return ways
 
     def _backend(self, name: str, server: Server, policy: RootsPolicy) -> Backend:

@@ -5,7 +5,7 @@ import pytest
 
 from gateway.telemetry.report import waits_for_answer
 from gateway.upstream.seam import Caller
-from tests.gateway.ask.rig import BOTH, TPS, answers_at, asks, declared, said, submit
+from tests.gateway.ask.rig import BOTH, TPS, answers_at, asks, said, submit
 from tests.gateway.upstream.calls import plain
 from tests.support.schemas import validate
 from tests.support.scripted import ROOTS, form, link, text, tool
@@ -120,7 +120,7 @@ async def test_several_questions_and_rounds_each_have_their_own_id(replica, serv
 
 async def test_a_prompt_is_collected_by_its_own_request(replica, server):
     server.answers["prompts/get"] = lambda it: (
-        it.result(messages=[]) if declared(it) else it.input_required({"it": form()})
+        it.result(messages=[]) if "inputResponses" in it.params else it.input_required({"it": form()})
     )
     gateway = await replica(mode="chat")
     asked = await gateway.send("prompts/get", name="brief")

@@ -69,7 +69,7 @@ async def test_a_held_call_returns_the_result_once_the_person_answers(replica, s
     await submit(url, f0="Ada")
     assert said(await held) == "done"
     first, retry = server.received("tools/call")
-    assert (declared(first), declared(retry)) == (None, BOTH)
+    assert (declared(first), declared(retry)) == (BOTH, BOTH)
     assert (retry.params["requestState"], retry.params["inputResponses"]) == ("state", {"name": ADA})
 
 
@@ -105,7 +105,7 @@ async def test_the_retry_has_the_first_bytes_and_the_newest_token(replica, serve
 @pytest.mark.parametrize("can", [FORMS, {"elicitation": {}}, {"elicitation": BOTH}])
 async def test_a_client_that_can_show_the_form_sees_the_servers_own_round(replica, server, can):
     server.answers["tools/call"] = asks(NAME)
-    gateway = await replica()
+    gateway = await replica(always=False)
     asked = plain((await gateway.call(can=can)).result)
     assert asked == {"resultType": "input_required", "inputRequests": NAME, "requestState": "state"}
     assert said(await gateway.call(can=can, requestState="state", inputResponses={"name": ADA})) == "done"
@@ -114,33 +114,38 @@ async def test_a_client_that_can_show_the_form_sees_the_servers_own_round(replic
 
 async def test_a_call_that_asks_nothing_is_unchanged_and_needs_no_store(replica, server, tmp_path):
     server.answers["tools/call"] = text("my own fallback")
-    gateway = await replica(location=str(tmp_path / "store.db"))
+    gateway = await replica(location=str(tmp_path / "store.db"), always=False)
     await gateway.close()
     assert said(await gateway.call()) == "my own fallback"
     assert [declared(call) for call in server.received("tools/call")] == [None]
 
 
-async def test_a_refused_first_round_is_repeated_once_and_remembered_for_that_server(replica, server, stack):
-    server.answers["tools/call"] = lambda call: asks(NAME)(call) if declared(call) else refuse(call)
-    gateway = await replica()
-
-    async def declarations(number):
-        server.exchanges.clear()
-        assert waits_for_answer(await gateway.call(arguments={"number": number}))
-        return [declared(call) for call in server.received("tools/call")]
-
-    assert await declarations(1) == [None, BOTH]
-    gateway.serve(gateway.server)
-    assert await declarations(2) == [BOTH]
-    gateway.serve(stack())
-    assert await declarations(3) == [None, BOTH]
+async def test_while_the_store_is_down_a_tool_that_has_asked_is_not_run_again(replica, server, tmp_path):
+    server.answers["tools/call"] = asks(NAME)
+    gateway = await replica(location=str(tmp_path / "store.db"))
+    assert waits_for_answer(await gateway.call())
+    await gateway.close()
+    assert "cannot be kept" in said(await gateway.call())
+    assert len(server.received("tools/call")) == 1
 
 
-@pytest.mark.parametrize(("needed", "sent"), [({"sampling": {}}, 1), ({"elicitation": {}}, 2)])
-async def test_a_refusal_that_declaring_cannot_cure_is_passed_on(replica, server, needed, sent):
+@pytest.mark.parametrize("always", [True, False])
+async def test_a_replica_that_knows_nothing_repeats_no_first_round(replica, server, tmp_path, always):
+    server.answers["tools/call"] = asks(NAME)
+    one, two = [await replica(location=str(tmp_path / "store.db"), always=always) for _ in range(2)]
+    url = link_in(await one.call())
+    assert link_in(await two.call()).endswith(url.rpartition("/")[2])
+    await submit(url, f0="Ada")
+    assert said(await two.call()) == "done"
+    assert [declared(call) for call in server.received("tools/call")] == [BOTH if always else None] * 2
+
+
+@pytest.mark.parametrize("always", [True, False])
+@pytest.mark.parametrize("needed", [{"sampling": {}}, {"elicitation": {}}])
+async def test_a_refusal_is_passed_on_and_its_round_is_not_repeated(replica, server, needed, always):
     server.answers["tools/call"] = lambda call: refuse(call, needed)
-    assert (await (await replica()).call()).error.code == -32021
-    assert len(server.received("tools/call")) == sent
+    assert (await (await replica(always=always)).call()).error.code == -32021
+    assert len(server.received("tools/call")) == 1
 
 
 async def test_a_tool_that_confirms_acts_and_then_wants_a_link_acts_once_a_call(replica, server, tmp_path):
@@ -165,10 +170,9 @@ async def test_a_tool_that_confirms_acts_and_then_wants_a_link_acts_once_a_call(
 
     server.answers["tools/call"] = tool
     one, two, three = [await replica(location=str(tmp_path / "store.db")) for _ in range(3)]
-    assert ((await confirm(one, one)).error.code, len(acts)) == (-32021, 1)
     url = link_in(await confirm(one, two))
     await submit(url)
-    assert (said(await three.call(can=FORMS)), len(acts)) == ("accept", 2)
+    assert (said(await three.call(can=FORMS)), len(acts)) == ("accept", 1)
 
 
 async def test_a_mixed_round_goes_to_the_client_and_then_to_the_person(replica, server):
@@ -203,7 +207,7 @@ async def test_rounds_may_alternate_between_the_client_and_the_person(replica, s
     bare = plain((await gateway.call(requestState=state, inputResponses={"again": NO_ROOTS})).result)
     assert said(await gateway.call(requestState=bare["requestState"])) == "done"
     assert answers_at(server) == [{"where": NO_ROOTS}, {"name": ADA}, {"again": NO_ROOTS}]
-    assert [declared(call) for call in server.received("tools/call")] == [None, None, BOTH, BOTH, BOTH]
+    assert [declared(call) for call in server.received("tools/call")] == [BOTH] * 5
 
 
 @pytest.mark.parametrize(
@@ -214,7 +218,9 @@ async def test_rounds_may_alternate_between_the_client_and_the_person(replica, s
     ],
 )
 async def test_a_prompt_or_a_resource_gets_the_link_in_an_error(replica, server, method, params, result):
-    server.answers[method] = lambda it: it.result(result) if declared(it) else it.input_required(NAME)
+    server.answers[method] = lambda it: (
+        it.result(result) if "inputResponses" in it.params else it.input_required(NAME)
+    )
     gateway = await replica()
     first = await gateway.send(method, **params)
     assert first.error and waits_for_answer(first)
@@ -241,9 +247,9 @@ async def test_who_and_what_is_served(replica, server, settings, caller, is_serv
     assert (waits_for_answer(response), "inputRequests" in response.result) == (is_served, not is_served)
 
 
-async def test_always_declares_on_lists_too(replica, server):
+async def test_forms_and_links_are_declared_on_lists_too(replica, server):
     server.answers["tools/call"] = text("done")
-    gateway = await replica(always=True)
+    gateway = await replica()
     await gateway.send("tools/list", can={"roots": {}})
     await gateway.call()
     assert [declared(exchange) for exchange in server.exchanges] == [BOTH, BOTH]
