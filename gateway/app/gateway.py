@@ -105,8 +105,7 @@ class Gateway:
         mode_before, settings = self.core.generation.settings.auth.mode, generation.settings
         self.core.adopt(generation)
         if settings.auth.mode != mode_before:
-            effect = ", so the gateway no longer checks tokens" if settings.auth.mode == "forward" else ""
-            log.warning("auth.mode has changed from %s to %s%s", mode_before, settings.auth.mode, effect)
+            log.warning("auth.mode has changed from %s to %s", mode_before, settings.auth.mode)
             warn_if_exposed(settings.listen, settings)
         self.front.admissions.check_now()
         self._tell_of_address()

@@ -17,6 +17,11 @@ class Generation:
     def __init__(
         self, settings: LegacySettings, surroundings: Surroundings, previous: "Generation | None" = None
     ) -> None:
+        if previous and settings.auth.mode == "forward" != previous.settings.auth.mode:
+            raise CannotRun(
+                f'auth.mode is "{previous.settings.auth.mode}", and the new settings would check no tokens. '
+                "Put [auth] back, or restart the gateway if that is meant"
+            )
         self.settings = settings
         self.entrance: Entrance = Entrance(settings, previous.entrance if previous else None)
         earlier, served = previous.mounts if previous else {}, settings.mounts()

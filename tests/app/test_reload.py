@@ -246,21 +246,17 @@ async def test_a_refused_reload_lets_nobody_new_in(new, tmp_path, fault):
         assert await server_met(gateway, headers={"Authorization": "Bearer secret"}) == "scripted"
 
 
-@pytest.mark.parametrize(
-    ("env", "said", "status"),
-    [({}, "no longer checks tokens", 200), ({"ERAGATE_AUTH__MODE": "tokens"}, "reload is refused", 401)],
-)
-async def test_a_file_that_has_lost_its_auth_table_is_warned_of_or_refused(tmp_path, env, said, status):
+@pytest.mark.parametrize("workers", [1, 2])
+async def test_a_reload_of_a_file_that_has_lost_its_auth_table_is_refused(tmp_path, new, workers):
     file = tmp_path / "eragate.toml"
     file.write_text("[log]\n[auth]\nmode = 'tokens'\ntokens_env = { alice = 'ALICE' }\n")
-    async with (
-        eragate("serve", "--config", file, env={"ALICE": "secret", **env}) as gateway,
-        wire.Client(gateway.url) as stranger,
-    ):
+    flags = "--config", file, "--upstream", new.url, "--workers", workers, "--store", tmp_path / "store.db"
+    async with eragate("serve", *flags, env={"ALICE": "secret"}) as gateway, wire.Client(gateway.url) as stranger:
         file.write_text("[log]\n")
         gateway.signal(signal.SIGHUP)
-        await gateway.logged(said)
-        assert (await stranger.request("initialize", HELLO)).status == status
+        await gateway.matched("reload is refused.*restart the gateway")
+        assert (await stranger.request("initialize", HELLO)).status == 401
+        assert await server_met(gateway, headers={"Authorization": "Bearer secret"}) == "scripted"
 
 
 async def test_sighup_changes_a_persons_token_and_their_session_stays(tmp_path):

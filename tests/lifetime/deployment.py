@@ -88,6 +88,10 @@ class Deployment:
         with pytest.raises(CannotRun):
             await self.gateway.reload(plans.settings_for(table))
 
+    async def reload_to_forward(self):
+        with pytest.raises(CannotRun, match="restart"):
+            await self.gateway.reload(plans.settings_for(self._table(self.plan._replace(mode="forward"))))
+
     async def set_store_down(self, is_down):
         if self.redis and is_down != self.is_store_down:
             await (self.redis.kill() if is_down else self.redis.start())

@@ -45,9 +45,9 @@ class Plan(NamedTuple):
         return "tokens" if self.mode == "forward" else "forward"
 
     def opposite(self):
-        """Different in every way that a client can notice."""
+        """Different in every way that a client can notice, and that a reload may change."""
         server = "b" if self.server == "a" else "a"
-        return Plan(self.other_mode, server, self.name, not self.has_small_limits)
+        return Plan("tokens", server, self.name, not self.has_small_limits)
 
 
 def table_for(plan, servers, tokens, store, folder):

@@ -207,7 +207,11 @@ class Story:
                 session.server = server
 
     async def switch_mode(self):
-        await self.deployment.reload(mode=self.deployment.plan.other_mode)
+        if self.deployment.plan.mode == "tokens":
+            await self.deployment.reload_to_forward()
+            await self._check_that_strangers_stay_out()
+            return
+        await self.deployment.reload(mode="tokens")
         for session in list(self.sessions):
             await self._lock_out(session)
 
@@ -262,7 +266,6 @@ class Story:
             await self.leave(session)
         while self.stranded:
             session = self.stranded.pop()
-            await deployment.reload(mode=session.mode)
             session.client.token = deployment.token_of(session.person)
             assert await session.client.delete() in (200, 404)
         for client in self._clients:
