@@ -9,6 +9,7 @@ from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, model_va
 
 from gateway.settings.models import (
     RESERVED_NAMES,
+    Address,
     AskSettings,
     Guard,
     Limits,
@@ -17,6 +18,7 @@ from gateway.settings.models import (
     Section,
     Settings,
     ShadowSettings,
+    ToolFilter,
     UpstreamKeys,
     UpstreamSettings,
     check_routing,
@@ -76,7 +78,9 @@ class MountSettings(UpstreamKeys):
     guard: Guard = Field(default_factory=Guard)
     roots: Roots = Field(default_factory=Roots)
     ask: AskSettings = Field(default_factory=AskSettings)
+    tools: ToolFilter = Field(default_factory=ToolFilter)
     audience: str | None = None
+    principals: tuple[str, ...] | None = None
 
     @model_validator(mode="after")
     def _one_form(self) -> Self:
@@ -127,6 +131,10 @@ class LegacySettings(Settings):
     """In the settings of one mount, those of the whole gateway."""
 
     @property
+    def client_listeners(self) -> dict[str, Address]:
+        return super().client_listeners | ({"listen_ws": self.listen_ws} if self.listen_ws else {})
+
+    @property
     def fronts_notes(self) -> bool:
         """With no server named anywhere, or with `[notes]` and no upstream, `/mcp` is the notes handler."""
         return not self.upstreams and (
@@ -151,12 +159,13 @@ class LegacySettings(Settings):
                 "rules": mount.rules,
                 "shadow": mount.shadow,
                 "guard": mount.guard,
+                "tools": mount.tools.within(self.tools),
                 "roots": _over(self.roots, mount.roots),
                 "ask": _over(self.ask, mount.ask),
                 "auth": self.auth.model_copy(update={"audience": mount.audience}),
             }
         )
-        settings._whole = self
+        settings._whole, settings._principals = self, mount.principals
         return settings
 
     def workarounds_for(self, client_name: str) -> Workarounds:

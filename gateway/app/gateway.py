@@ -15,6 +15,7 @@ from gateway.app.mounts.asking import warn_of_unreachable_links
 from gateway.app.several_processes import check_sharing
 from gateway.background import until
 from gateway.front.admin import serve_admin
+from gateway.front.auth.privacy import refuse_lending
 from gateway.front.auth.sites import MCP_PATH, SSE_PATH
 from gateway.front.modern import Choice, ModernEndpoint
 from gateway.front.server import Front, warn_if_exposed
@@ -37,6 +38,7 @@ class Gateway:
 
     def __init__(self, settings: LegacySettings) -> None:
         check_sharing(settings)
+        refuse_lending(settings)
         self.url = ""
         self.ws_url: str | None = None
         self.admin_url: str | None = None
@@ -98,6 +100,7 @@ class Gateway:
         """The half of a reload that may raise `CannotRun`, and changes nothing."""
         settings = keep_fixed(self.core.generation.settings, settings)
         check_sharing(settings)
+        refuse_lending(settings)
         return self.core.prepare(settings)
 
     def adopt(self, generation: Generation) -> None:

@@ -22,7 +22,7 @@ class Generation:
                 f'auth.mode is "{previous.settings.auth.mode}", and the new settings would check no tokens. '
                 "Put [auth] back, or restart the gateway if that is meant"
             )
-        self.settings = settings
+        self.settings: LegacySettings = settings
         self.entrance: Entrance = Entrance(settings, previous.entrance if previous else None)
         earlier, served = previous.mounts if previous else {}, settings.mounts()
         if not served:

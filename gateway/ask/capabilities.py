@@ -7,9 +7,10 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.protocol.envelope import CLIENT_CAPABILITIES
+from gateway.protocol.envelope import CLIENT_CAPABILITIES, QUESTION_EXTENSIONS
 from gateway.protocol.errors import MISSING_CAPABILITY, Error
 from gateway.protocol.jsonrpc import Fields, TooManyValues, field, open_as, raw
+from gateway.settings.models import matches
 from gateway.upstream.seam import Notify, Request, Sending, Upstream
 
 Modes = frozenset[str]
@@ -40,6 +41,10 @@ class DeclaringBoth(NamedTuple):
     def send(self, request: Request, notify: Notify) -> Sending:
         capabilities = field(request.meta, CLIENT_CAPABILITIES, Fields) or {}
         own = field(capabilities, "elicitation", Fields) or {}
+        if "form" not in modes_of(request.meta):
+            for group in capabilities.keys() & {"extensions", "experimental"}:
+                named = (field(capabilities, group, Fields) or {}).items()
+                capabilities[group] = raw({k: v for k, v in named if not matches(k, QUESTION_EXTENSIONS)})
         modes = {"form": Raw(b"{}"), "url": Raw(b"{}"), **own}
         meta = {**request.meta, CLIENT_CAPABILITIES: raw({**capabilities, "elicitation": modes})}
         return self.server.send(msgspec.structs.replace(request, meta=meta), notify)

@@ -1,5 +1,6 @@
 """The mode `chat`: a question as text for the model, and the tool with which the model answers."""
 
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -110,16 +111,16 @@ def recorded(parked: ParkedCall) -> Response:
 
 
 def with_answer_tool(response: Response) -> Response:
-    """Add the answer tool to the last page of `tools/list`, and make it private: it depends on the client."""
-    result = response.result or {}
-    try:
-        # Some servers write an empty cursor on their only page.
-        if next_cursor(result) or (tools := field(result, "tools", list[Raw])) is None:
-            return response
-    except RpcError:
+    """Add the answer tool to the last page of `tools/list`. The list depends on the client, so is private."""
+    if response.result is None:
         return response
-    tools = [tool for tool in tools if tool != _DEFINITION]  # The server may be another eragate.
-    return Response(result | fields(tools=[*tools, _DEFINITION], cacheScope="private"), None, response.status)
+    result = response.result | fields(cacheScope="private")
+    with suppress(RpcError):
+        # Some servers write an empty cursor on their only page.
+        if not next_cursor(result) and (tools := field(result, "tools", list[Raw])) is not None:
+            others = [tool for tool in tools if tool != _DEFINITION]  # The server may be another eragate.
+            result["tools"] = raw([*others, _DEFINITION])
+    return Response(result, None, response.status)
 
 
 def _question_id(parked: ParkedCall) -> str:

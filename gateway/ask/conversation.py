@@ -142,7 +142,7 @@ class Conversation:
             response = await self._server.send(request, self._notify)
             if round := read_round(response, modes_of(self._request.meta)):
                 following = await self._park(parked, round)
-            return following or response
+            return following or replies.personal(parked.method, response)
         except (NotSent, Challenge):
             # Nothing ran, so the answer is still good for the next call.
             following = await self._parking.park(replace(parked, stage="answered", expires=answer_expires))

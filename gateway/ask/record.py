@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from gateway.protocol.jsonrpc import Fields, encode, load, raw
 from gateway.settings.models import AskMode
+from gateway.upstream.context import owner_of
 from gateway.upstream.seam import Caller, Request
 
 COLLECT_SECONDS = 300
@@ -73,7 +74,7 @@ class ParkedCall(Struct, frozen=True, omit_defaults=True):
 
 def scope_of(caller: Caller) -> str:
     """Where a caller's records are in the store, in the place of a session's id."""
-    return "ask:" + _digest(encode([caller.mount, caller.owner, "" if caller.owner else caller.session]))
+    return "ask:" + _digest(encode(owner_of(caller)))
 
 
 def digest_of(request: Request, name: str, mode: AskMode) -> str:

@@ -9,6 +9,7 @@ from gateway.telemetry.report import WAITING_MARK
 NOT_FINISHED = -31000
 """The error code for a prompt or a resource. It is ours, so it lies outside JSON-RPC's reserved range."""
 TICKET_PREFIX = "eragate-ask-ticket:"
+_UNCACHEABLE = fields(ttlMs=0, cacheScope="private")
 
 
 def subject(parked: ParkedCall) -> str:
@@ -54,6 +55,14 @@ def in_browser(parked: ParkedCall) -> Response:
         f"that {where}. "
         f"Tell the user so, and {repeat(parked)}.",
     )
+
+
+def personal(method: str, response: Response) -> Response:
+    """A collected result. Its client does not know that an answer went into it, and so might cache it."""
+    result = response.result
+    if result is None or not (method == "resources/read" or result.keys() & _UNCACHEABLE):
+        return response
+    return Response(result | _UNCACHEABLE, None, response.status)
 
 
 def for_client(parked: ParkedCall) -> Response:

@@ -16,40 +16,33 @@ from gateway.protocol.errors import INTERNAL_ERROR, RpcError, error
 from gateway.protocol.jsonrpc import Response, field, load
 from gateway.settings.models import AskMode, AskSettings
 from gateway.store.base import StoreError
+from gateway.upstream.context import owner_of
 from gateway.upstream.seam import Notify, Request, Sending, Upstream
 
 
-def with_asking(
-    server: Upstream, desk: QuestionDesk, settings: AskSettings, name: str, serves_anonymous: bool
-) -> Upstream:
-    """`server` itself if the mode is off or unset. `name` is what the page calls the server.
-
-    Anonymous 2026-07-28 callers cannot be told apart, so they are served only with `serves_anonymous`.
-    """
+def with_asking(server: Upstream, desk: QuestionDesk, settings: AskSettings, name: str) -> Upstream:
+    """`server` itself if the mode is off or unset. `name` is what the page calls the server."""
     if not settings.is_on:
         return server
-    return AskingUpstream(server, desk, settings, name, serves_anonymous)
+    return AskingUpstream(server, desk, settings, name)
 
 
 class AskingUpstream:
     """Wraps a server, and puts to the person those of its questions that the client cannot show."""
 
-    def __init__(
-        self, server: Upstream, desk: QuestionDesk, settings: AskSettings, name: str, serves_anonymous: bool
-    ) -> None:
+    def __init__(self, server: Upstream, desk: QuestionDesk, settings: AskSettings, name: str) -> None:
         self._server = server
         self._desk = desk
         self._settings = settings
         self._mode: AskMode = settings.mode or "off"
         self._name = name
-        self._serves_anonymous = serves_anonymous
         self._declaring = DeclaringBoth(server) if settings.always else server
         # Clients read resources and prompts unprompted, which must not open tabs.
         self._methods = {"tools/call"} if self._mode == "browser" else MRTR_METHODS
 
     def send(self, request: Request, notify: Notify) -> Sending:
-        caller, modes = request.caller, modes_of(request.meta)
-        if modes == BOTH_MODES or not (self._serves_anonymous or caller.session or caller.owner):
+        modes = modes_of(request.meta)
+        if modes == BOTH_MODES or owner_of(request.caller) is None:
             return self._server.send(request, notify)
         if request.method in MRTR_METHODS:
             name = self._served_name(request)

@@ -18,6 +18,9 @@ from gateway.upstream.seam import Caller
 @flags.upstream
 @flags.servers
 @flags.lift
+@flags.allow_anyone
+@flags.allow_tool
+@flags.deny_tool
 @click.option("--config", metavar="FILE", type=Path, help="TOML settings.")
 @click.option("--token-env", metavar="VARIABLE", help="The variable that holds a caller's bearer token.")
 @click.option("--principal", metavar="NAME", help='Whom to call as, with identity = "header".')
@@ -26,6 +29,9 @@ def command(
     upstream: str | None,
     servers_file: str | None,
     lift: bool,
+    allow_anyone: bool | None,
+    allow_tool: tuple[str, ...],
+    deny_tool: tuple[str, ...],
     config: Path | None,
     token_env: str | None,
     principal: str | None,
@@ -35,11 +41,11 @@ def command(
 
     It calls no tool. Exit status: 0 if all is well, 1 if it found a problem, 2 if the settings need a fix.
     """
-    served = read_served(
-        config, {"servers_file": servers_file} | upstream_flags(upstream, server_command), lift
-    )
+    given = {"servers_file": servers_file, "auth": {"allow_anyone": allow_anyone}}
+    served = read_served(config, given | upstream_flags(upstream, server_command), lift)
+    served = served._replace(settings=flags.with_tools(served.settings, allow_tool, deny_tool))
     token = read_secret(token_env)
-    caller = Caller(token and f"Bearer {token.removeprefix('Bearer ')}", principal)
+    caller = Caller(token and f"Bearer {token.removeprefix('Bearer ')}", principal, is_private=True)
     report = CheckReport()
     run(check(served, caller, report))
     report.conclude()

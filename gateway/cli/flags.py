@@ -9,8 +9,9 @@ from pydantic import ValidationError
 
 from adapters.legacy.settings import LegacySettings
 from gateway.settings.loading import describe_mistakes, load_settings
-from gateway.settings.models import AskMode, CannotRun, UpstreamSettings
+from gateway.settings.models import AskMode, CannotRun, Settings, ToolFilter, UpstreamSettings
 
+S = TypeVar("S", bound=Settings)
 F = TypeVar("F", bound=Callable[..., Any])
 
 upstream = click.option(
@@ -35,6 +36,22 @@ servers = click.option(
 record = click.option(
     "--record", metavar="FILE", help="Write real tool calls there, as a scenario for compare."
 )
+
+allow_anyone = click.option(
+    "--allow-anyone",
+    is_flag=True,
+    default=None,
+    help="Let unchecked callers on other machines use the gateway's credentials or commands.",
+)
+allow_tool = click.option("--allow-tool", metavar="PATTERN", multiple=True, help="Serve only such tools.")
+deny_tool = click.option("--deny-tool", metavar="PATTERN", multiple=True, help="Do not serve such tools.")
+
+
+def with_tools(settings: S, allow: tuple[str, ...], deny: tuple[str, ...]) -> S:
+    """The settings, narrowed by the flags for tools. A flag never brings back what a file has left out."""
+    flagged = ToolFilter(allow=allow or None, deny=deny)
+    return settings.model_copy(update={"tools": settings.tools.within(flagged)})
+
 
 _OAUTH = (
     click.option("--client-id", metavar="ID", help="Sign in as this client, registered beforehand."),

@@ -6,7 +6,7 @@ import click
 
 from gateway.app.commands.event_loop import run
 from gateway.app.commands.serve.run import serve
-from gateway.app.commands.served_settings import read_served
+from gateway.app.commands.served_settings import Served, read_served
 from gateway.cli import flags
 from gateway.settings.loading import upstream_flags
 from gateway.telemetry.logs import configure_logging
@@ -25,6 +25,9 @@ from gateway.telemetry.logs import configure_logging
 @flags.ask
 @flags.lift
 @flags.record
+@flags.allow_anyone
+@flags.allow_tool
+@flags.deny_tool
 @flags.server_command
 def command(
     upstream: str | None,
@@ -32,11 +35,20 @@ def command(
     trace: str | None,
     ask: str | None,
     lift: bool,
+    allow_anyone: bool | None,
+    allow_tool: tuple[str, ...],
+    deny_tool: tuple[str, ...],
     server_command: tuple[str, ...],
     **keys: object,
 ) -> None:
     """Serve clients of both eras on one URL."""
-    given = keys | {"ask": {"mode": ask}, "log": {"trace": trace}} | upstream_flags(upstream, server_command)
-    served = read_served(config, given, lift)
+    given = keys | upstream_flags(upstream, server_command)
+    given |= {"ask": {"mode": ask}, "log": {"trace": trace}, "auth": {"allow_anyone": allow_anyone}}
+
+    def read() -> Served:
+        served = read_served(config, given, lift)
+        return served._replace(settings=flags.with_tools(served.settings, allow_tool, deny_tool))
+
+    served = read()
     configure_logging(served.settings.log)
-    run(serve(served, lambda: read_served(config, given, lift)))
+    run(serve(served, read))

@@ -30,6 +30,8 @@ _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 @flags.trace
 @flags.ask
 @flags.record
+@flags.allow_tool
+@flags.deny_tool
 @flags.oauth
 @flags.server_command
 def command(
@@ -40,6 +42,8 @@ def command(
     trace: str | None,
     ask: str | None,
     record: str | None,
+    allow_tool: tuple[str, ...],
+    deny_tool: tuple[str, ...],
     server_command: tuple[str, ...],
     **oauth: Any,
 ) -> None:
@@ -51,7 +55,7 @@ def command(
         | upstream_flags(upstream, server_command),
     )
     upstreams = {name: flags.with_oauth(each, oauth) for name, each in settings.upstreams.items()}
-    settings = settings.model_copy(update={"upstreams": upstreams})
+    settings = flags.with_tools(settings.model_copy(update={"upstreams": upstreams}), allow_tool, deny_tool)
     headers = dict(_split("--header", _VARIABLE.sub(_value_of, text)) for text in header)
     for name, variable in (_split("--header-env", text) for text in header_env):
         headers[name] = read_secret(variable) or ""

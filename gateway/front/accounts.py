@@ -25,8 +25,10 @@ class Accounts:
 
     def attach(self, caller: Caller, peer: str | None) -> Caller:
         """The caller with its account. Anyone can invent a token, so an unproved one goes by address."""
-        if caller.principal is not None or (caller.credential and self._is_proved(caller)):
-            name = caller.owner
+        if caller.principal is not None:
+            name = f"principal:{caller.principal}"
+        elif caller.credential and self._is_proved(caller):
+            name = caller.credential
         else:
             name = self._entrance().sites.client_address(caller.headers, peer)
         return replace(caller, account=self._named(name))

@@ -245,20 +245,9 @@ def warn_if_exposed(address: Address, settings: Settings) -> None:
     if is_loopback(address.host):
         return
     auth = settings.auth
-    unjudged = [
-        name
-        for mount in settings.mounts().values()
-        for name, each in mount.upstreams.items()
-        if each.command
-        or "authorization" in map(str.lower, each.headers)
-        or each.token_env
-        or each.token_file
-        or each.headers_env
-        or each.identity == "shared"
-    ]
-    then = f"and uses {', '.join(unjudged)} as the gateway" if unjudged else "unless the server refuses them"
+    then = "(auth.allow_anyone)" if auth.allow_anyone else "unless the server refuses them"
     who = {
-        "forward": f"anyone who connects gets in, {then} (auth.mode is forward)",
+        "forward": f"auth.mode is forward, so anyone who connects gets in {then}",
         "tokens": f"only the tokens of {', '.join({**auth.tokens_env, **auth.tokens_file})} get in",
         "jwt": f"anyone gets in who has a token for this gateway from {auth.issuer}",
     }[auth.mode]

@@ -13,6 +13,9 @@ SERVER_INFO = RESERVED_PREFIX + "serverInfo"
 LOG_LEVEL = RESERVED_PREFIX + "logLevel"
 SUBSCRIPTION_ID = RESERVED_PREFIX + "subscriptionId"
 TASKS_EXTENSION = RESERVED_PREFIX + "tasks"
+APPS_EXTENSION = RESERVED_PREFIX + "ui"
+QUESTION_EXTENSIONS = ("*/elicitation*", "*/sampling*", "openai/form")
+"""Extensions that change how a question is put. The gateway would pass on the question without their part."""
 PROGRESS_TOKEN = "progressToken"
 TRACE_KEYS = ("traceparent", "tracestate", "baggage")
 

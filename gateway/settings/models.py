@@ -2,8 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
@@ -86,6 +88,10 @@ def read_secret(variable: str | None = None, file: Path | None = None) -> str | 
         source = f"the variable {variable}" if variable is not None else f"the file {file}"
         raise CannotRun(f"Expected a secret, on one line, in {source}")
     return secret
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def _check_scope(value: str) -> str:
@@ -208,8 +214,34 @@ class Guard(Section):
     hang_seconds: PositiveFloat = 20
 
 
+class ToolFilter(Section):
+    """`[tools]`: patterns for the tools that are listed and may be called."""
+
+    allow: tuple[str, ...] | None = None
+    deny: tuple[str, ...] = ()
+
+    _outer: tuple["ToolFilter", ...] = ()
+
+    @cached_property
+    def admits_all(self) -> bool:
+        return all(each.allow is None and not each.deny for each in (self, *self._outer))
+
+    def admits(self, name: str) -> bool:
+        return all(
+            (each.allow is None or matches(name, each.allow)) and not matches(name, each.deny)
+            for each in (self, *self._outer)
+        )
+
+    def within(self, outer: "ToolFilter") -> "ToolFilter":
+        """A filter that admits only what both admit. Two lists of patterns do not merge into one."""
+        both = ToolFilter(allow=self.allow, deny=self.deny)
+        both._outer = (*self._outer, outer, *outer._outer)
+        return both
+
+
 class Auth(Section):
     mode: Literal["forward", "tokens", "jwt"] = "forward"
+    allow_anyone: bool = False
     tokens_env: dict[str, str] = {}
     tokens_file: dict[str, Path] = {}
     issuer: str | None = None
@@ -325,12 +357,25 @@ class Settings(Section):
     rules: tuple[Rule, ...] = ()
     shadow: ShadowSettings | None = None
     guard: Guard = Field(default_factory=Guard)
+    tools: ToolFilter = Field(default_factory=ToolFilter)
     auth: Auth = Field(default_factory=Auth)
     http: Http = Field(default_factory=Http)
     log: Log = Field(default_factory=Log)
     notes: Notes = Field(default_factory=Notes)
     ask: AskSettings = Field(default_factory=AskSettings)
     limits: Limits = Field(default_factory=Limits)
+
+    _principals: tuple[str, ...] | None = None
+
+    @property
+    def principals(self) -> tuple[str, ...] | None:
+        """In the settings of one mount, patterns for who may use it. None: all whom `[auth]` lets in."""
+        return self._principals
+
+    @property
+    def client_listeners(self) -> dict[str, Address]:
+        """The addresses on which clients are served, by their keys."""
+        return {"listen": self.listen}
 
     @model_validator(mode="after")
     def _upstreams_fit(self) -> Self:

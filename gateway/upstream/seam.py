@@ -28,10 +28,17 @@ class Caller(Struct, frozen=True, gc=False):
     account: Account = UNCOUNTED
     """Whose share the request counts towards."""
 
+    forwarded: str = ""
+    """A digest of its `forward_headers`, which tell apart the users behind one token. Empty without any."""
+    is_private: bool = False
+    """It is anonymous, at a gateway that only one person can reach."""
+
     @property
     def owner(self) -> str:
-        """The name that sessions and other state belong to. A principal's outlasts a change of token."""
-        return self.credential if self.principal is None else f"principal:{self.principal}"
+        """Who the caller is known as; empty for the anonymous. A principal outlasts a change of token."""
+        if self.principal is None:
+            return self.credential
+        return f"principal:{self.principal}" + (self.forwarded and f"\n{self.forwarded}")
 
     def __repr__(self) -> str:
         return f"Caller(principal={self.principal!r})"

@@ -251,7 +251,10 @@ async def test_a_reload_of_a_file_that_has_lost_its_auth_table_is_refused(tmp_pa
     file = tmp_path / "eragate.toml"
     file.write_text("[log]\n[auth]\nmode = 'tokens'\ntokens_env = { alice = 'ALICE' }\n")
     flags = "--config", file, "--upstream", new.url, "--workers", workers, "--store", tmp_path / "store.db"
-    async with eragate("serve", *flags, env={"ALICE": "secret"}) as gateway, wire.Client(gateway.url) as stranger:
+    async with (
+        eragate("serve", *flags, env={"ALICE": "secret"}) as gateway,
+        wire.Client(gateway.url) as stranger,
+    ):
         file.write_text("[log]\n")
         gateway.signal(signal.SIGHUP)
         await gateway.matched("reload is refused.*restart the gateway")

@@ -20,7 +20,6 @@ The record (record.py) says what all processes agree on. The driver's state says
 import asyncio
 import secrets
 from contextlib import suppress
-from random import getrandbits
 from time import time
 from typing import Literal, Self
 
@@ -33,6 +32,7 @@ from adapters.legacy.calls.failures import explain_call
 from adapters.legacy.calls.record import CallRecord, Lease, NeedsAnswers, Work
 from adapters.legacy.calls.stored import StoredCall, Transition
 from adapters.legacy.reshape.questions import ROOTS
+from gateway.front.auth.subjects import is_same_user
 from gateway.front.failures import internal
 from gateway.protocol.jsonrpc import Fields, Id, Message, Response, encode_response
 from gateway.store.base import StoreError, StoreFull
@@ -113,9 +113,11 @@ class CallDriver(Struct, eq=False):
 
     @property
     def caller(self) -> Caller:
-        """The request's own caller also has its trace headers, so it serves until the credentials change."""
-        newest = self._host.caller
-        return self._caller if self._caller.credential == newest.credential else newest
+        """The request's caller, with its user's newest token. Any token may poll a task."""
+        own, newest = self._caller, self._host.caller
+        if own.credential == newest.credential:
+            return own
+        return newest if is_same_user(own, newest) or (self.work and self.work.task_id) else own
 
     @property
     def request_id(self) -> Id:
@@ -482,5 +484,5 @@ class CallDriver(Struct, eq=False):
 
 
 def _new_name() -> str:
-    """Unique, but no secret: a name means nothing outside its session."""
-    return f"{getrandbits(96):024x}"
+    """Whoever has the session and this name can replay the call, so it must not be guessable."""
+    return secrets.token_hex(12)

@@ -15,7 +15,7 @@ from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Message
 from gateway.shares.ledger import Ledger
 from gateway.timers import Timers
-from gateway.upstream.context import context_of
+from gateway.upstream.context import owner_of
 from gateway.upstream.seam import NotSent, Request
 
 Watcher = Callable[[LiftedSession, Message | None], None]
@@ -44,17 +44,14 @@ class _Loan:
 class SessionPool:
     """Lends sessions by credential and client capabilities, which the old era fixes at `initialize`.
 
-    It holds up to `most` sessions, of which half may idle, each for `idle_seconds`. `trusts_anonymous`:
-    callers without credentials are one person, so they may share sessions.
+    It holds up to `most` sessions, of which half may idle, each for `idle_seconds`. A stranger's
+    session serves one request.
     """
 
-    def __init__(
-        self, link: Link, roots: RootsFilter | None, most: int, idle_seconds: float, trusts_anonymous: bool
-    ) -> None:
+    def __init__(self, link: Link, roots: RootsFilter | None, most: int, idle_seconds: float) -> None:
         self._link = link
         self._roots = roots
         self._most = most
-        self._trusts_anonymous = trusts_anonymous
         self._loans: dict[LiftedSession, _Loan] = {}
         self._by_key: dict[Hashable, list[LiftedSession]] = {}
         self._idle: dict[LiftedSession, None] = {}
@@ -69,8 +66,8 @@ class SessionPool:
     def lend(self, request: Request, must_be_new: bool = False) -> Iterator[LiftedSession]:
         """Lend the oldest free session, so that its state is kept, or a new one. It may still be opening."""
         is_call, caller = request.method in MRTR_METHODS, request.caller
-        is_known = bool(caller.owner) or self._trusts_anonymous
-        audience = context_of(caller) if is_known else object()
+        owner = owner_of(caller)
+        audience = (owner, caller.credential) if owner else object()
         key = audience, bytes(request.meta.get(CLIENT_CAPABILITIES, b""))
         session = None if must_be_new else self._free(key, is_call)
         if session is None or session in self._idle:
@@ -88,7 +85,7 @@ class SessionPool:
         finally:
             loan.users -= 1
             loan.is_taken &= not takes
-            session.is_spent |= not is_known
+            session.is_spent |= owner is None
             if not loan.users:
                 self._shares.add(loan.account, -1)
                 self._rest(session)

@@ -39,12 +39,14 @@ from adapters.legacy.sessions.record import SessionRecord
 from adapters.legacy.sessions.session import Session
 from gateway.background import Usage
 from gateway.front.auth.sites import MCP_PATH, mount_path
+from gateway.front.tool_filter import filtered
 from gateway.migration.meter import Measurement, Meter
 from gateway.migration.shadow import AskAgain, Shadow
 from gateway.protocol import jsonrpc
 from gateway.protocol.envelope import MRTR_FIELDS, PROGRESS_TOKEN, split_meta
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
 from gateway.protocol.jsonrpc import Fields, Message, Response, encode, fields, load, raw
+from gateway.settings.models import ToolFilter
 from gateway.telemetry.report import Client, outcome_of
 from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown, Request, UpstreamFault
 
@@ -86,6 +88,7 @@ class Relay:
         shadow: Callable[[], Shadow | None],
         is_removed: bool,
         meter: Meter,
+        tools: ToolFilter,
         recording: "RelayRecording | None" = None,
     ) -> None:
         self.name = name
@@ -97,6 +100,7 @@ class Relay:
         self._shadow = shadow
         self._is_removed = is_removed
         self._meter = meter
+        self._tools = tools
         self._recording = recording
 
     async def initialize(
@@ -140,6 +144,13 @@ class Relay:
         if call.method == "tools/call":
             with suppress(RpcError):
                 call.note_tool(jsonrpc.field(call.params or {}, "name", str))
+        if self._tools.admits_all:
+            return await self._pass_on(session, call)
+        return await filtered(
+            self._tools, call.method, call.params or {}, partial(self._pass_on, session, call)
+        )
+
+    async def _pass_on(self, session: Session, call: Call) -> Response:
         request = Message("2.0", call.name, call.method, call.params)
         try:
             with self._usage:
@@ -162,9 +173,11 @@ class Relay:
         if not session.ended:
             cancelled = Message("2.0", method="notifications/cancelled", params=fields(requestId=call.name))
             with suppress(SessionLost):  # The call has stopped with it.
-                await self.receive(session, cancelled, call.caller)
+                await self.receive(session, cancelled, session.caller)
 
     async def receive(self, session: Session, message: Message, caller: Caller) -> None:
+        if message.method == "tools/call" and not self._tools.admits_all:
+            return  # Some servers run a call that has no id.
         if (passed := self._roots.passed(message) if self._roots else message) is None:
             return
         for call in session.calls.values():
@@ -233,7 +246,7 @@ class Relay:
             if self._recording and is_question(message) and message.method != "ping":
                 questions.append(message)
             if is_question(message) and not call.can_ask:
-                await session.push(encode(message))
+                await session.push(encode(message), call.caller)
             elif message.method == "notifications/progress":
                 await call.emit_progress(encode(message))
             else:

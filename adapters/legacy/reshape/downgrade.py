@@ -18,7 +18,6 @@ from adapters.legacy.reshape.payloads import (
     reshape_each,
     without_nulls,
 )
-from adapters.legacy.reshape.versions import FEATURES
 from gateway.protocol import errors
 from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION, SERVER_INFO
 from gateway.protocol.errors import Error
@@ -43,9 +42,8 @@ _STATE_REFUSED = (
 )
 
 
-def result(method: str, result: Fields, version: str, wrapped: bool = False) -> Fields:
-    """A complete result as `version` knows it. `wrapped` is what `wraps_output` says of the called tool."""
-    features = FEATURES[version]
+def result(method: str, result: Fields, features: Features, wrapped: bool = False) -> Fields:
+    """A complete result as the client can take it. `wrapped` is what `wraps_output` says of the tool."""
     try:
         shaped = without_modern_fields(result)
         if method == "tools/call":

@@ -1,7 +1,6 @@
 """LEGACY `initialize`, read from and answered in modern terms (2025-11-25, basic/lifecycle)."""
 
 from collections.abc import Collection
-from fnmatch import fnmatchcase
 from typing import Any
 
 from adapters.legacy.reshape import downgrade
@@ -9,6 +8,7 @@ from adapters.legacy.reshape.payloads import UNREADABLE, as_object, malformed
 from adapters.legacy.reshape.versions import FEATURES
 from gateway.protocol.envelope import (
     MODERN_VERSION,
+    QUESTION_EXTENSIONS,
     RESERVED_PREFIX,
     SERVER_INFO,
     TASKS_EXTENSION,
@@ -16,6 +16,7 @@ from gateway.protocol.envelope import (
 )
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Fields, field, fields, load, raw
+from gateway.settings.models import matches
 
 # Server capabilities that real clients wrongly declare. They are dropped, since a server may refuse them.
 _SERVER_SIDE = ("tools", "prompts", "resources", "logging", "completions")
@@ -39,7 +40,9 @@ def client_capabilities(
     if "sampling" in capabilities:
         capabilities["sampling"] = _objects(capabilities["sampling"])
     if "elicitation" in capabilities:
-        modes = _objects(capabilities["elicitation"])
+        modes = {
+            mode: it for mode, it in _objects(capabilities["elicitation"]).items() if mode in ("form", "url")
+        }
         capabilities["elicitation"] = modes if "url" in modes else {"form": {}, **modes}
     return capabilities
 
@@ -85,12 +88,12 @@ def common_capabilities(declared: dict[str, Any], deny_extensions: Collection[st
     capabilities = {
         name: {key: value for key, value in parts.items() if value is not None}
         for name, parts in _objects(declared).items()
-        if name not in _ONE_ERA_CAPABILITIES
+        if name not in _ONE_ERA_CAPABILITIES and not matches(name, QUESTION_EXTENSIONS)
     }
-    denied = (*_ONE_ERA_EXTENSIONS, *deny_extensions)
+    denied = (*_ONE_ERA_EXTENSIONS, *QUESTION_EXTENSIONS, *deny_extensions)
     for group in ("extensions", "experimental"):
         entries = _objects(capabilities.pop(group, {})).items()
-        if kept := {name: value for name, value in entries if not any(fnmatchcase(name, d) for d in denied)}:
+        if kept := {name: value for name, value in entries if not matches(name, denied)}:
             capabilities[group] = kept
     return capabilities
 

@@ -52,7 +52,7 @@ _QUESTIONS = {
 
 def of_tool(definition: Fields, version: str) -> list[str]:
     """What a client of `version` misses in a tool, or sees otherwise. It may raise `RpcError`."""
-    shown = objects(downgrade.result("tools/list", fields(tools=[definition]), version)["tools"])[0]
+    shown = objects(downgrade.result("tools/list", fields(tools=[definition]), FEATURES[version])["tools"])[0]
     lost = [name for name, value in definition.items() if name not in shown and value != NULL]
     changes = []
     if "title" in lost and shown.get("annotations") not in (None, definition.get("annotations")):
@@ -75,7 +75,7 @@ def usual_capabilities(version: str) -> dict[str, Any]:
 def of_calls(version: str) -> Iterator[tuple[str, str]]:
     """What becomes of each thing that a tool may return or ask, which no list reveals."""
     for feature, result in _RESULTS.items():
-        shown = downgrade.result("tools/call", result, version)
+        shown = downgrade.result("tools/call", result, FEATURES[version])
         yield feature, KEPT if shown == result else RESHAPED if shown.keys() == result.keys() else DROPPED
     capabilities = client_capabilities(usual_capabilities(version), (), ())
     for feature, entry in _QUESTIONS.items():

@@ -1,6 +1,9 @@
 """LEGACY protocol revisions, and the one table of what each can carry."""
 
+from functools import cache
 from typing import Any
+
+from gateway.protocol.envelope import APPS_EXTENSION
 
 REVISIONS = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 MCP_2024_11_05, MCP_2025_03_26, MCP_2025_06_18, MCP_2025_11_25 = REVISIONS
@@ -24,7 +27,7 @@ FEATURES: dict[str, frozenset[str]] = {
 
 
 def features_of(version: str, capabilities: dict[str, Any]) -> frozenset[str]:
-    """What a client can be asked. It may declare more than its version has, as Codex does with links."""
+    """What a client can take. It may declare more than its version has, as Codex does with links."""
     declared = []
     if "elicitation" in capabilities:
         declared.append("elicitation")
@@ -32,6 +35,14 @@ def features_of(version: str, capabilities: dict[str, Any]) -> frozenset[str]:
         declared.append("url_elicitation")
     if "tools" in capabilities.get("sampling", ()):
         declared += ["sampling_tools", "sampling_arrays"]
+    if APPS_EXTENSION in capabilities.get("extensions", ()):
+        declared.append("structured_content")  # It is what a view is drawn from.
+    return _with(version, *declared)
+
+
+@cache
+def _with(version: str, *declared: str) -> frozenset[str]:
+    """Sessions share these sets."""
     return FEATURES[version].union(declared)
 
 

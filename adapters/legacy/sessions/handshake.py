@@ -9,6 +9,7 @@ from adapters.legacy.reshape.versions import negotiate
 from adapters.legacy.sessions.record import FORMAT, SessionRecord
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session
+from gateway.front.auth.subjects import subject_of
 from gateway.front.failures import EXPECTED_FAILURES, explain
 from gateway.protocol.bounds import DESCRIPTION_BYTES, check_size
 from gateway.protocol.jsonrpc import Fields, field, load, raw, required
@@ -55,7 +56,9 @@ async def _open(
         backend = await sessions.backends(mount).choose(client, caller)
         report.upstream = backend.name
         with sessions.usage(mount, backend.name):
-            draft = SessionRecord(FORMAT, backend.name, caller.owner, client, raw(info), mount=mount)
+            draft = SessionRecord(
+                FORMAT, backend.name, caller.owner, client, raw(info), mount=mount, subject=subject_of(caller)
+            )
             record, result = await backend.initialize(draft, params, caller)
             session = await sessions.create(record, caller, stored)
         report.client, report.outcome = record.client, "ok"

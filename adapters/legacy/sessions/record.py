@@ -35,3 +35,5 @@ class SessionRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     cookies: tuple[tuple[str, str], ...] = ()
     """What that server, or a balancer in front of it, has set for this session."""
     mount: str = ""
+    subject: str = ""
+    """The owner's `subject_of`, which a caller with another token must match."""

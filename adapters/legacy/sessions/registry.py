@@ -16,6 +16,7 @@ from adapters.legacy.sessions.record import SessionRecord
 from adapters.legacy.sessions.runtime import Runtime
 from adapters.legacy.sessions.session import TOUCH_SHARE, Backend, Backends, Ending, Session, lifetime
 from gateway.background import BackgroundTasks, Usage, is_set_within, until
+from gateway.front.auth.subjects import subject_of
 from gateway.front.failures import EXPECTED_FAILURES, SESSIONS_ADVICE, internal
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import encode
@@ -185,13 +186,12 @@ class Sessions:
         if session is None or session.ended or session.store is None:
             return None
         if session.record.owner != caller.owner:
+            owner, subject = session.record.owner, session.record.subject
             if caller.principal is None:
                 await session.backend.verify(caller, session)
-            if not await may_take_over(
-                session.record.owner, caller, self.backends(caller.mount), session.backend
-            ):
+            if not await may_take_over(owner, subject, caller, self.backends(caller.mount), session.backend):
                 return None
-            await session.change_even_if_unstored(lambda record: replace(record, owner=caller.owner))
+            await session.pass_to(caller)
         if id in self._known:  # It may have ended, or made room for another, during those waits.
             self._use(session)
         return None if session.ended else session
@@ -401,12 +401,18 @@ def _is_in_use(session: Session) -> bool:
     return bool(session.calls or session.streams) or session.used - session.touched > _RECENT_SECONDS
 
 
-async def may_take_over(owner: str, caller: Caller, mount: Backends, backend: Backend | None) -> bool:
+async def may_take_over(
+    owner: str, subject: str, caller: Caller, mount: Backends, backend: Backend | None
+) -> bool:
     """Whether a caller may go on with a session that `owner` began.
 
-    In forward mode a refreshed token looks like another caller's. It passes if the server proves it.
-    An anonymous session needs no proof: whoever knows its id can use it already.
+    In forward mode a refreshed token looks like another caller's. It passes if it has the same subject and
+    the server proves it. What the owner never stated needs no proof, as the session's id opens it already.
     """
-    if caller.principal is not None or not caller.credential or owner.startswith("principal:"):
+    if subject not in ("", subject_of(caller)):
+        return False
+    if caller.principal is not None:
+        return owner == replace(caller, forwarded="").owner
+    if not caller.credential or owner.startswith("principal:"):
         return False
     return not owner or await mount.vouches_for(caller, backend)

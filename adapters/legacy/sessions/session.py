@@ -11,14 +11,15 @@ from adapters.legacy.calls.call import Call
 from adapters.legacy.calls.channel import ReplyChannel
 from adapters.legacy.calls.driver import CallDriver
 from adapters.legacy.calls.record import NeedsAnswers
-from adapters.legacy.reshape.versions import FEATURES
+from adapters.legacy.reshape.versions import features_of
 from adapters.legacy.sessions.own_stream import Feed, OwnStream
 from adapters.legacy.sessions.record import SessionRecord
 from adapters.legacy.sessions.runtime import Runtime
 from adapters.legacy.settings import LegacyLimits, LegacySettings, Workarounds
+from gateway.front.auth.subjects import is_same_user, names_a_user, subject_of
 from gateway.protocol.envelope import TRACE_KEYS
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
-from gateway.protocol.jsonrpc import Fields, Id, Message, Response, encode
+from gateway.protocol.jsonrpc import Fields, Id, Message, Response, encode, load
 from gateway.shares.budget import SMALL_BYTES, Hold
 from gateway.store.base import SESSION, Store, StoreError, read_record
 from gateway.telemetry.report import CallReport, Client, Outcome
@@ -136,7 +137,7 @@ class Session:
         self.record = record
         self.revision = revision
         self.client = record.client
-        self.features = FEATURES[record.client.protocol]
+        self.features = features_of(record.client.protocol, load(record.capabilities))
         self.envelope: Fields | None = None
         """A memo for `envelope_of`, dropped whenever the record changes."""
         self.caller = Caller(mount=record.mount, session=id)
@@ -191,6 +192,17 @@ class Session:
         elif caller.account is not self.caller.account:
             self.caller = replace(self.caller, account=caller.account)
         return caller
+
+    async def pass_to(self, caller: Caller) -> None:
+        """Give the session to a new token. Unless that is surely the same user's, the roots are forgotten."""
+        subject = subject_of(caller)
+
+        def passed(record: SessionRecord) -> SessionRecord:
+            if not (record.subject == subject and names_a_user(caller)):
+                record = replace(record, roots=None, roots_epoch=record.roots_epoch + 1)
+            return replace(record, owner=caller.owner, subject=subject)
+
+        await self.change_even_if_unstored(passed)
 
     def note_refusal(self, caller: Caller) -> None:
         """The server has answered 401 to work that no request of the client's waits for."""
@@ -280,8 +292,10 @@ class Session:
             feed = Feed(source, follows_gap)
             stream.start_feed(feed, backend.watch(self, stream, feed))
 
-    async def push(self, message: bytes) -> None:
-        """Send on the client's own stream, in whichever process holds it."""
+    async def push(self, message: bytes, caller: Caller) -> None:
+        """Send a message of that caller's call on the client's own stream, in whichever process holds it."""
+        if not is_same_user(caller, self.caller):
+            return
         if self.stream:
             await self.stream.send(message)
         else:

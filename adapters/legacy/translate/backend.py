@@ -116,7 +116,8 @@ class Translate:
                 exchange = Exchange(session, call, work, self._side)
                 if method == "tools/call":
                     call.note_tool(tool := required(work.params, "name", str))
-                    if self._policy.covers(tool) and (asked := await scope.begin(exchange, tool)):
+                    is_scoped = self._policy.covers(tool) and self._settings.tools.admits(tool)
+                    if is_scoped and (asked := await scope.begin(exchange, tool)):
                         return asked
                 outcome = await rounds.run(exchange, [])
             return outcome if isinstance(outcome, NeedsAnswers) else await self._reshape(exchange, outcome)
@@ -141,7 +142,7 @@ class Translate:
             await deliver_answer(session, message, caller)
 
     def feed_source(self, session: Session) -> object:
-        return self._stack, self._listens, session.caller.credential
+        return self._stack, self._listens, session.caller.credential, self._settings.tools
 
     async def watch(self, session: Session, stream: OwnStream, feed: Feed) -> None:
         if self._listens:
@@ -205,7 +206,7 @@ class Translate:
                 result = await _with_later_pages(exchange, result)
             if call.method == "tools/list" and "roots" in load(session.record.capabilities):
                 result = self._policy.show_optional(result)
-        return Response(downgrade.result(call.method, result, session.client.protocol, wrapped))
+        return Response(downgrade.result(call.method, result, session.features, wrapped))
 
     async def _wraps_output(self, exchange: Exchange, name: str) -> bool:
         # The tool has run: a list that fails now must not cost the client its result.

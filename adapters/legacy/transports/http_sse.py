@@ -14,6 +14,7 @@ from adapters.legacy.transports.connection import ClientConnection
 from adapters.legacy.transports.reply import as_status, keep_alive
 from gateway.background import is_set_within
 from gateway.front.auth.sites import SSE_PATH, mount_path
+from gateway.front.auth.subjects import names_a_user, subject_of
 from gateway.front.body import read_body
 from gateway.front.failures import EXPECTED_FAILURES
 from gateway.front.http import EventStream, Refusal
@@ -109,30 +110,42 @@ class HttpSse:
 
     async def _take(self, id: str, body: bytes | Malformed, message: Message | None, caller: Caller) -> bool:
         client = self._clients[id]
-        if not await self._may_post(client.caller.owner, caller, client.session):
-            return False
+        if client.caller.owner != caller.owner:
+            if not await self._may_post(
+                client.caller.owner, subject_of(client.caller), caller, client.session
+            ):
+                return False
+            if client.session:
+                await client.session.pass_to(caller)
         client.caller = caller
         await client.until_read()
         await asyncio.shield(self._runtime.spawn(_deliver(client, body, message)))
         return True
 
     async def _forward(self, id: str, body: bytes | Malformed, caller: Caller) -> bool:
-        """Pass a message to the process with the stream. No token is stored, so that uses the one it has."""
+        """Pass a message to the process with the stream.
+
+        No token is stored, so that process uses the one it has. Only its own user may have it do so.
+        """
         store = self._sessions.store
         address = await store.load(id, _ADDRESS) if store.shared and is_id(public_id(id)) else None
-        if address is None or not await self._may_post(address.value.decode(), caller):
+        if address is None:
+            return False
+        owner, _, subject = address.value.decode().partition("\0")
+        is_known = not owner or (subject and names_a_user(caller))
+        if owner != caller.owner and not (is_known and await self._may_post(owner, subject, caller)):
             return False
         await store.signal(id, b"post " + _pack(body))
         return True
 
-    async def _may_post(self, owner: str, caller: Caller, session: Session | None = None) -> bool:
-        if owner == caller.owner:
-            return True
+    async def _may_post(
+        self, owner: str, subject: str, caller: Caller, session: Session | None = None
+    ) -> bool:
         if caller.principal is not None or not caller.credential:
             return False
         await dispatch.verify(self._sessions, caller, TRANSPORT)
         mount = self._sessions.backends(caller.mount)
-        return await may_take_over(owner, caller, mount, session.backend if session else None)
+        return await may_take_over(owner, subject, caller, mount, session.backend if session else None)
 
     async def _publish(self, id: str, client: ClientConnection, revision: int) -> int:
         """Renew the record by which other processes find this connection. Gives its new revision."""
@@ -140,9 +153,11 @@ class HttpSse:
         if not store.shared:
             return 0
         seconds = self._runtime.settings().http.keep_alive_seconds * _ADDRESS_BEATS
+        caller = client.caller
+        owner = f"{caller.owner}\0{subject_of(caller)}" if names_a_user(caller) else caller.owner
         with suppress(StoreError):
             for known in (revision, 0, revision + 1):
-                if await store.save(id, _ADDRESS, known, client.caller.owner.encode(), seconds, is_open=True):
+                if await store.save(id, _ADDRESS, known, owner.encode(), seconds, is_open=True):
                     return known + 1
         return revision
 

@@ -73,7 +73,7 @@ class Reply(Responder):
             return
         for _, message in messages:
             if message:
-                await self._session.push(message)
+                await self._session.push(message, self._call.caller if self._call else self._session.caller)
 
     async def finish(self, response: Outgoing | None) -> None:
         if self._done.done():

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gateway.app.mounts.opened_server import Server
 from gateway.ask.advice import advised
-from gateway.front.auth.sites import is_loopback
 from gateway.protocol.envelope import LISTEN
 from gateway.protocol.jsonrpc import Response
 from gateway.settings.models import AskSettings, Settings
@@ -16,11 +15,6 @@ if TYPE_CHECKING:
     from gateway.app.mounts.lifted_server import LiftedServer
 
 log = logging.getLogger("eragate")
-
-
-def is_private(settings: Settings) -> bool:
-    """Only this machine can call, so anonymous callers may be taken for one person."""
-    return is_loopback(settings.listen.host) and settings.http.public_url is None
 
 
 def warn_of_unreachable_links(mounts: Iterable[Settings]) -> None:

@@ -34,17 +34,15 @@ class LiftedServer:
         meter: Meter,
         usage: Usage,
         post: PostOffice,
-        trusts_anonymous: bool,
     ) -> None:
         limits = settings.limits
         roots = RootsFilter(settings.roots, is_shared=True) if is_command else None
         most = limits.children if is_command else URL_SESSIONS
-        pool = SessionPool(link, roots, most, limits.child_idle_seconds, trusts_anonymous)
+        pool = SessionPool(link, roots, most, limits.child_idle_seconds)
         self.usage = usage
         self.listens = OpenListens()
         self.fingerprint = (
             is_command and settings.roots,
-            trusts_anonymous,
             limits.model_dump(include=_LIFT_LIMITS),
         )
         self._upstream = LiftedUpstream(pool, roots, limits, usage, post)

@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 
 from adapters.legacy.servers import handshake
 from adapters.legacy.servers.link import ServerSession
+from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.settings import LegacySettings
-from gateway.app.mounts.opened_server import LiftContext, Server
+from gateway.app.mounts.opened_server import Server
 from gateway.protocol.jsonrpc import Fields
 from gateway.settings.models import CannotRun
 from gateway.upstream.probe import PROBE_SECONDS, Era
@@ -60,7 +61,7 @@ def open_members(
     notes: Upstream | None,
     is_shared: bool,
     previous: Collection[Member],
-    lift: LiftContext | None,
+    lift: Sessions | None,
 ) -> dict[str, Member]:
     """`notes` stands in when the settings name no upstream. Nothing in `previous` is changed."""
     if any(RELAYED in name for name in settings.upstreams):

@@ -19,11 +19,11 @@ from adapters.legacy.settings import LegacySettings
 from adapters.legacy.translate.backend import Translate
 from adapters.legacy.translate.exchange import ModernSide
 from gateway.app.mounts import proving
-from gateway.app.mounts.asking import ModernWay, is_private
+from gateway.app.mounts.asking import ModernWay
 from gateway.app.mounts.era_probes import Prober
 from gateway.app.mounts.members import RELAYED, Member, held_name, open_members
 from gateway.app.mounts.migration_sides import Sides, place
-from gateway.app.mounts.opened_server import LiftContext, Server
+from gateway.app.mounts.opened_server import Server
 from gateway.app.mounts.routed_listens import RoutedListen, RoutedListens
 from gateway.app.mounts.signing_in import announce_shared
 from gateway.app.several_processes import why_not_held
@@ -32,6 +32,7 @@ from gateway.ask.wrapper import with_asking
 from gateway.background import Usage
 from gateway.front.auth.sites import MCP_PATH, mount_path
 from gateway.front.modern import NOT_SERVED, Choice
+from gateway.front.tool_filter import FilteredUpstream
 from gateway.migration.history import History
 from gateway.migration.shadow import check_shadow
 from gateway.protocol.envelope import LISTEN
@@ -84,8 +85,7 @@ class Mount:
         earlier = previous.members.values() if previous else ()
         self.members: dict[str, Member] = {}
         if is_served:
-            registry = surroundings.registry if surroundings.is_shared else None
-            lift = None if registry is None else LiftContext(registry, is_private(settings))
+            lift = surroundings.registry if surroundings.is_shared else None
             self.members = open_members(
                 name, settings, surroundings.notes, surroundings.is_shared, earlier, lift
             )
@@ -230,9 +230,10 @@ class Mount:
         self, name: str, server: Server, upstream: Upstream | None = None, is_lifted: bool = False
     ) -> ModernWay:
         ask, shown = self.settings.ask, self.name or (server.url and URL(server.url).host) or name
-        asking = with_asking(
-            upstream or self._stacks[server], self._desk, ask, shown, is_private(self.settings)
-        )
+        upstream = upstream or self._stacks[server]
+        if not self.settings.tools.admits_all:
+            upstream = FilteredUpstream(upstream, self.settings.tools)
+        asking = with_asking(upstream, self._desk, ask, shown)
         return ModernWay(server.lifted if is_lifted and server.lifted else server, asking, ask)
 
     def _open_ways(self) -> dict[str, ModernWay]:
@@ -266,6 +267,7 @@ class Mount:
             lambda: None if is_removed else self._sides.shadow,
             is_removed,
             server.meter,
+            self.settings.tools,
             self._recording,
         )
 

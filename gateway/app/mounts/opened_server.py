@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, cast
 
 from adapters.legacy.servers.access import PooledAccess
 from adapters.legacy.servers.child import Children
@@ -43,15 +43,6 @@ _SERVER_LIMITS = {
 }
 
 
-class LiftContext(NamedTuple):
-    """What lifting needs beyond a server's own settings."""
-
-    sessions: Sessions
-    """Its store and mailboxes take a retry to the process that has the call."""
-    trusts_anonymous: bool
-    """Callers without credentials are one person, so they may share sessions at the server."""
-
-
 class Server:
     """All that the gateway holds of one server. Making one reads its secrets, and starts nothing.
 
@@ -65,7 +56,7 @@ class Server:
         settings: LegacySettings,
         mount: str,
         is_shared: bool,
-        lift: LiftContext | None = None,
+        lift: Sessions | None = None,
     ) -> None:
         """`source` may be a server in this process. `is_shared`: several users may call."""
         limits, verified = settings.limits, settings.auth.mode != "forward"
@@ -118,11 +109,11 @@ class Server:
             self.legacy_link = self.legacy_link and cast(Link, TappedLink(self.legacy_link))
         self.lifted: LiftedServer | None = None
         """Serves 2026-07-28 clients, for as long as the server is a legacy one."""
-        if lift and self.legacy_link and isinstance(source, UpstreamSettings) and source.lift:
+        if lift is not None and self.legacy_link and isinstance(source, UpstreamSettings) and source.lift:
             from gateway.app.mounts import lifted_server
 
             self.lifted = lifted_server.LiftedServer(
-                self.legacy_link, self.children is not None, settings, self.meter, self.usage, *lift
+                self.legacy_link, self.children is not None, settings, self.meter, self.usage, lift
             )
             reached_by.append(self.lifted.fingerprint)
         self.fingerprint = reached_by, verified, limits.model_dump(include=_SERVER_LIMITS)

@@ -8,10 +8,11 @@ from typing import Protocol
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from gateway.front.auth.documents import Document
+from gateway.front.auth.privacy import is_private, is_proxied
 from gateway.front.auth.sites import Sites
 from gateway.front.http import Refusal, bearer_refusal
 from gateway.protocol.envelope import TRACE_KEYS
-from gateway.settings.models import Auth, CannotRun, Settings, read_secret
+from gateway.settings.models import Auth, CannotRun, Settings, matches, read_secret
 from gateway.upstream.seam import Caller
 
 BEARER = "Bearer "
@@ -35,6 +36,10 @@ class Gate:
         self.sites = Sites(settings)
         self.verifier = _open_verifier(settings, mount)
         self._mount = mount
+        self._is_private = is_private(settings)
+        self._principals = settings.principals
+        if self._principals is not None and not self.verifier:
+            raise CannotRun('principals needs auth.mode = "tokens" or "jwt": "forward" verifies nobody')
         self._scopes = settings.auth.advertised_scopes
         forwarded = {name.lower() for each in settings.upstreams.values() for name in each.forward_headers}
         self._identifying = sorted(forwarded - {"authorization", *TRACE_KEYS})
@@ -55,10 +60,25 @@ class Gate:
             if authorization is None or not authorization.startswith(BEARER):
                 raise bearer_refusal(None, "Send a token, as in Authorization: Bearer TOKEN", self._scopes)
             principal = await self.verifier.principal(authorization.removeprefix(BEARER), credential)
+            if self._principals is not None and not matches(principal, self._principals):
+                raise Refusal(
+                    403, f"This server is not for {principal!a}: see servers.{self._mount}.principals"
+                )
+        forwarded = ""
         for name in self._identifying:
             if value := headers.get(name, "").strip():
                 credential = _digest(f"{credential}\n{name}:{value}")
-        return Caller(authorization, principal, credential, headers, self._mount)
+                forwarded = _digest(f"{forwarded}\n{name}:{value}")
+        is_alone = self._is_private and not credential and not is_proxied(headers)
+        return Caller(
+            authorization,
+            principal,
+            credential,
+            headers,
+            self._mount,
+            forwarded=forwarded,
+            is_private=is_alone,
+        )
 
 
 class _FixedTokens:

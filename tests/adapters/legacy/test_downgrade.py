@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from adapters.legacy.reshape import downgrade
 from adapters.legacy.reshape.versions import (
+    FEATURES,
     MCP_2024_11_05,
     MCP_2025_03_26,
     MCP_2025_06_18,
@@ -28,7 +29,7 @@ ANY_OBJECT = {"type": "object"}
 
 
 def shaped(method, result, version, wrapped=False):
-    return plain(downgrade.result(method, opened(result), version, wrapped))
+    return plain(downgrade.result(method, opened(result), FEATURES[version], wrapped))
 
 
 def listed(version, **tool):
@@ -48,7 +49,7 @@ def test_any_modern_result_becomes_valid_for_every_version_and_is_not_changed_in
     validate_message("2026-07-28", "Server", {"jsonrpc": "2.0", "id": 1, "result": result}, method)
     modern = opened(result)
     for version in REVISIONS:
-        legacy = plain(downgrade.result(method, modern, version))
+        legacy = plain(downgrade.result(method, modern, FEATURES[version]))
         validate_message(version, "Server", {"jsonrpc": "2.0", "id": 1, "result": legacy}, method)
         assert not legacy.keys() & {"resultType", "ttlMs", "cacheScope", "_meta"}
     assert plain(modern) == result
@@ -74,7 +75,7 @@ def test_a_malformed_result_passes_or_is_blamed_on_the_server(method, data):
 )
 def test_a_schema_too_extreme_to_open_allows_any_object_and_costs_no_list(schema):
     tools = received(b'{"tools":[{"outputSchema":%s}]}' % schema)
-    [tool] = plain(downgrade.result("tools/list", tools, MCP_2025_11_25))["tools"]
+    [tool] = plain(downgrade.result("tools/list", tools, FEATURES[MCP_2025_11_25]))["tools"]
     assert tool["outputSchema"] == ANY_OBJECT
 
 
@@ -89,30 +90,30 @@ def test_other_meta_unknown_fields_and_user_data_survive():
 @pytest.mark.parametrize("number", [b"9007199254740993", b"1" * 40, b"0.10000000000000000001"])
 def test_numbers_stay_exact(version, number):
     call = received(b'{"content":[],"structuredContent":[%s]}' % number)
-    assert b"[%s]" % number in encode(downgrade.result("tools/call", call, version))
+    assert b"[%s]" % number in encode(downgrade.result("tools/call", call, FEATURES[version]))
     schema = b'{"const":%s,"properties":{"a":true}}' % number
     tools = received(b'{"tools":[{"inputSchema":%s,"outputSchema":%s}]}' % (schema, schema))
-    assert encode(downgrade.result("tools/list", tools, version)).count(number) == 1 + (
+    assert encode(downgrade.result("tools/list", tools, FEATURES[version])).count(number) == 1 + (
         version >= MCP_2025_06_18
     )
 
 
 def test_the_newest_clients_get_a_tool_result_without_it_being_opened():
     result = {"content": Raw(b"[ not even JSON"), "structuredContent": Raw(b"{ nor this")}
-    legacy = downgrade.result("tools/call", result, MCP_2025_11_25)
+    legacy = downgrade.result("tools/call", result, FEATURES[MCP_2025_11_25])
     assert all(legacy[name] is result[name] for name in result)
 
 
 @pytest.mark.parametrize("version", REVISIONS)
 def test_what_needs_no_change_is_not_copied(version):
     result = opened({"content": [TEXT], "tools": [{"name": "t", "inputSchema": ANY_OBJECT}]})
-    assert downgrade.result("tools/call", result, version)["content"] is result["content"]
-    assert downgrade.result("tools/list", result, version)["tools"] is result["tools"]
+    assert downgrade.result("tools/call", result, FEATURES[version])["content"] is result["content"]
+    assert downgrade.result("tools/list", result, FEATURES[version])["tools"] is result["tools"]
 
 
 def test_white_space_around_values_changes_nothing():
     result = received(b'{ "content" : [ ] ,\r\n"isError" : null , "structuredContent" :\n {"a": 1} }')
-    assert plain(downgrade.result("tools/call", result, MCP_2025_06_18)) == {
+    assert plain(downgrade.result("tools/call", result, FEATURES[MCP_2025_06_18])) == {
         "content": [],
         "structuredContent": {"a": 1},
     }

@@ -7,6 +7,7 @@ import aiohttp
 import pytest
 
 from adapters.legacy.reshape.versions import REVISIONS
+from gateway.protocol.envelope import CLIENT_CAPABILITIES
 from tests.adapters.legacy.rig import ask, gateway_for, rig
 from tests.support.scripted import ROOTS, ScriptedServer, form, sampling, text, tool
 from tests.support.waiting import eventually
@@ -255,3 +256,28 @@ async def test_a_server_that_is_down_does_not_look_like_one_without_tools():
         assert (await client.request("tools/list").error())["code"] == -32603
         await server.start()
         assert await client.request("tools/list").result() == {"tools": [tool("work")]}
+
+
+async def test_neither_side_hears_of_an_extension_that_changes_how_questions_are_put():
+    extensions = {"openai/elicitation": {"form": {}}, "openai/form": {}, "com.example/other": {}}
+    declared = {
+        "elicitation": {"form": {}, "openaiForm": {}},
+        "extensions": extensions,
+        "experimental": extensions,
+    }
+    server = ScriptedServer(capabilities={"tools": {}, "extensions": extensions})
+    async with rig("2025-06-18", declared, server) as (client, server):
+        kept = {"com.example/other": {}}
+        assert client.server["capabilities"]["extensions"] == kept
+        heard = server.received("server/discover")[-1].meta[CLIENT_CAPABILITIES]
+        assert heard == {"elicitation": {"form": {}}, "extensions": kept, "experimental": kept}
+
+
+@pytest.mark.parametrize("version", ["2024-11-05", "2025-03-26"])
+@pytest.mark.parametrize("has_apps", [True, False])
+async def test_an_old_client_that_declares_apps_gets_what_its_view_is_drawn_from(version, has_apps):
+    apps = {"extensions": {"io.modelcontextprotocol/ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}}
+    async with rig(version, apps if has_apps else {}) as (client, server):
+        call = client.call("chart")
+        (await server.next("tools/call")).result(text("A chart"), structuredContent={"points": [1]})
+        assert (await call.result()).get("structuredContent") == ({"points": [1]} if has_apps else None)

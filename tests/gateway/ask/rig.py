@@ -57,10 +57,10 @@ class Replica:
             await self.desk.close()
             await self.store.close()
 
-    def serve(self, server, mode="link", name="notes", serves_anonymous=False, **settings):
+    def serve(self, server, mode="link", name="notes", **settings):
         settings = AskSettings(**{"mode": mode, "hold_seconds": 0, **settings})
         self.server = server
-        self.upstream = with_asking(server, self.desk, settings, name, serves_anonymous)
+        self.upstream = with_asking(server, self.desk, settings, name)
 
     def send(self, method, caller=SESSION, can=None, **params):
         request = Request(method, fields(**params), envelope(can or {}), caller)

@@ -6,7 +6,7 @@ import sys
 import pytest
 from msgspec import Raw
 
-from gateway.protocol.envelope import envelope
+from gateway.protocol.envelope import CLIENT_CAPABILITIES, envelope
 from gateway.protocol.jsonrpc import fields
 from gateway.settings.models import Limits, UpstreamSettings
 from gateway.telemetry.report import waits_for_answer
@@ -233,7 +233,7 @@ async def test_a_prompt_or_a_resource_gets_the_link_in_an_error(replica, server,
     ("settings", "caller", "is_served"),
     [
         ({}, Caller(), False),
-        ({"serves_anonymous": True}, Caller(), True),
+        ({}, Caller(is_private=True), True),
         ({}, Caller(credential="digest"), True),
         ({"tools": ["other*"]}, SESSION, False),
         ({"tools": ["a?t"]}, SESSION, True),
@@ -313,3 +313,33 @@ async def test_a_server_may_ask_only_so_often(replica, server):
 async def test_a_malformed_question_fails_the_call_and_says_why(replica, server, entry, cause):
     server.answers["tools/call"] = asks({"it": entry})
     assert cause in (await (await replica()).call()).error.message
+
+
+@pytest.mark.parametrize(
+    ("method", "params"), [("resources/read", {"uri": "a:b"}), ("prompts/get", {"name": "a"})]
+)
+async def test_a_collected_result_is_not_for_caching(replica, server, method, params):
+    server.answers[method] = lambda it: (
+        it.result(ttlMs=60_000, cacheScope="public")
+        if "inputResponses" in it.params
+        else it.input_required(NAME)
+    )
+    gateway = await replica()
+    await submit(link_in(await gateway.send(method, **params)), f0="Ada")
+    collected = plain((await gateway.send(method, **params)).result)
+    assert (collected["ttlMs"], collected["cacheScope"]) == (0, "private")
+
+
+async def test_every_page_of_a_list_with_the_answer_tool_is_private(replica, server):
+    server.answers["tools/list"] = lambda it: it.result(
+        {} if "cursor" in it.params else {"nextCursor": "2"}, tools=[], cacheScope="public"
+    )
+    gateway = await replica(mode="chat")
+    pages = [await gateway.send("tools/list"), await gateway.send("tools/list", cursor="2")]
+    assert [plain(page.result)["cacheScope"] for page in pages] == ["private"] * 2
+
+
+async def test_a_server_hears_of_no_extension_of_forms_that_the_page_would_leave_out(replica, server):
+    server.answers["tools/call"] = text("done")
+    await (await replica()).call(can={"extensions": {"openai/elicitation": {"form": {}}, "a/b": {}}})
+    assert server.received("tools/call")[0].meta[CLIENT_CAPABILITIES]["extensions"] == {"a/b": {}}

@@ -47,7 +47,11 @@ class Inspection:
         except RpcError as problem:
             self._report.problem(str(problem))
             return
+        left_out = [name for name, _ in tools if not self._settings.tools.admits(name)]
+        tools = [(name, tool) for name, tool in tools if name not in left_out]
         self._report.line(f"tools: {len(tools)}")
+        if left_out:
+            self._report.line(f"left out by the tool filter: {', '.join(left_out)}")
         filled = {name: self._report_tool(name, tool) for name, tool in tools}
         for rule in self._settings.roots.arguments:
             names = [name for name, argument in filled.items() if argument == rule.argument]

@@ -43,7 +43,7 @@ async def _greeting_and_tools(
         return (await session.request(caller, own_request("tools/list", params))).result or {}
 
     assert member.server.legacy_link
-    pool = SessionPool(member.server.legacy_link, None, 1, PROBE_SECONDS, trusts_anonymous=True)
+    pool = SessionPool(member.server.legacy_link, None, 1, PROBE_SECONDS)
     tools: list[Fields] = []
     try:
         with pool.lend(Request("tools/list", {}, envelope(ABLE_CLIENT), caller)) as session:

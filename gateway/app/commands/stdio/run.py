@@ -3,6 +3,8 @@
 import asyncio
 from contextlib import AsyncExitStack, suppress
 
+from msgspec.structs import replace
+
 from adapters.legacy.sessions import drain
 from adapters.legacy.settings import LegacySettings
 from adapters.legacy.transports.connection import ClientConnection
@@ -24,7 +26,7 @@ from gateway.settings.models import Address, AskSettings, CannotRun
 async def serve_one_client(settings: LegacySettings, headers: dict[str, str]) -> None:
     settings = _for_one_client(settings, headers)
     try:
-        caller = await Gate(settings).identify(headers)
+        caller = replace(await Gate(settings).identify(headers), is_private=True)
     except Refusal as refusal:
         raise CannotRun(f"{refusal}. Give it with --header-env Authorization:VARIABLE") from None
     sign_ins = [*filter(None, map(sign_in_of, settings.upstreams.values()))]
