@@ -115,8 +115,8 @@ class ListenStream:
     def _accept(self, params: Fields) -> None:
         self.accepted = field(params, "notifications", ListenFilter) or ListenFilter()
         uris = self.wanted.resourceSubscriptions or []
-        # The URIs are counted, not compared: a server may spell one its own way.
+        # The URIs are counted, not compared: a server may spell one its own way. The newest is last.
         if len(self.accepted.resourceSubscriptions or ()) < len(uris):
-            raise RpcError(INVALID_PARAMS, "The server did not accept the subscription", {"uri": uris[0]})
+            raise RpcError(INVALID_PARAMS, "The server did not accept the subscription", {"uri": uris[-1]})
         self.live, self.failure = True, None
         self.tried.set()

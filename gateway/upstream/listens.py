@@ -1,17 +1,263 @@
-"""Change notifications for any number of watchers, over streams shared within one authorization context."""
+"""Change notifications for any number of watchers, over streams shared within one authorization context.
+
+An update may name a sub-resource, and does not say which subscribed URI it is for. So each URI has a stream
+of its own, up to `limits.listen_streams`. Further URIs share one stream, whose updates are routed by prefix.
+That is reopened when a URI joins, and its watchers are then told to catch up, as after any break.
+"""
 
 import asyncio
-from collections.abc import Collection
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
 from weakref import WeakValueDictionary
 
-from gateway.background import BackgroundTasks
-from gateway.protocol.jsonrpc import Fields
+import msgspec
+
+from gateway.background import BackgroundTasks, is_set_within
+from gateway.protocol.envelope import LISTEN
+from gateway.protocol.errors import RpcError
+from gateway.protocol.jsonrpc import Fields, Notification, Response, fields, required
 from gateway.settings.models import Limits
 from gateway.upstream.context import Context, context_of, lasting
-from gateway.upstream.listen_group import Invalidate, ListenGroup, Subject, Topic
-from gateway.upstream.listen_stream import Deliver
-from gateway.upstream.seam import Caller, NotSent, Upstream
+from gateway.upstream.listen_stream import (
+    LIST_CHANGES,
+    UPDATED,
+    Deliver,
+    ListenFailure,
+    ListenFilter,
+    ListenStream,
+)
+from gateway.upstream.retry import pause_after
+from gateway.upstream.seam import Caller, Challenge, Notify, NotSent, Request, Upstream
+
+log = logging.getLogger("eragate")
+
+ACKNOWLEDGE_SECONDS = 30
+CATCH_UP_SECONDS = 2
+"""How long the catch-up after a URI has joined is put off, so that a run of subscriptions costs only one."""
+
+Subject = str | frozenset[str]
+"""A resource's URI, or kinds of list change."""
+Invalidate = Callable[[Caller, str], None]
+
+
+class Topic:
+    """A subject, those who watch it, and the one stream that speaks for it."""
+
+    __slots__ = ("failure", "missed", "settled", "stream", "subject", "watchers")
+
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.watchers: dict[object, Deliver] = {}
+        self.stream: ListenStream | None = None
+        self.settled = asyncio.Event()
+        self.failure: ListenFailure | None = None
+        self.missed = False
+        """Whether the watchers must be told to catch up once the stream is live."""
+
+
+class ListenGroup:
+    """Opens and closes the listen streams of one context, and routes what they carry."""
+
+    caller: Caller
+    meta: Fields
+
+    def __init__(
+        self, server: Upstream, invalidate: Invalidate, limits: Limits, tasks: BackgroundTasks
+    ) -> None:
+        self.topics: dict[Subject, Topic] = {}
+        self.patience = min(limits.server_seconds, ACKNOWLEDGE_SECONDS)
+        self.refusals = asyncio.Event()
+        """Wakes its waiters each time that the server answers a listen with 401."""
+        self._uri_lengths: Counter[int] = Counter()
+        self._server = server
+        self._invalidate = invalidate
+        self._limit = limits.listen_streams
+        self._tasks = tasks
+        self._served: dict[ListenStream, set[Topic]] = {}
+        """The topics that each stream speaks for."""
+        self._overflow: dict[Topic, None] = {}
+        """The URIs past the limit, oldest first. Each is on the shared stream, or waits for it."""
+        self._has_newcomers = asyncio.Event()
+        self._sharing: asyncio.Task[None] | None = None
+
+    def join(self, subject: Subject, watcher: object, deliver: Deliver) -> Topic:
+        topic = self.topics.get(subject)
+        if topic is None:
+            topic = self.topics[subject] = Topic(subject)
+            self._place(topic)
+        elif topic.failure:
+            topic.settled.clear()
+            if topic.stream:
+                topic.stream.hurry()
+            else:
+                self._has_newcomers.set()
+        topic.watchers[watcher] = deliver
+        return topic
+
+    def leave(self, topic: Topic, watcher: object) -> None:
+        del topic.watchers[watcher]
+        if topic.watchers:
+            return
+        del self.topics[topic.subject]
+        if isinstance(topic.subject, str):
+            self._uri_lengths -= Counter([len(topic.subject)])
+        self._overflow.pop(topic, None)
+        self._assign(topic, None)
+        topic.settled.set()
+        if self._sharing and not self._overflow:
+            self._sharing.cancel()
+            self._sharing = None
+
+    async def listen(self, wanted: ListenFilter, notify: Notify) -> Response:
+        request = Request(LISTEN, fields(notifications=wanted), self.meta, self.caller)
+        return await self._server.send(request, notify)
+
+    def settled(self, stream: ListenStream) -> None:
+        if isinstance(stream.failure, Challenge) and stream.failure.status == 401:
+            self.refusals.set()
+            self.refusals.clear()
+        for topic in list(self._served.get(stream, ())):
+            if topic in self._overflow and _is_refused(stream):
+                self._requeue(topic)
+            else:
+                self._settle(topic, stream)
+
+    def heard(self, stream: ListenStream, notification: Notification) -> None:
+        if notification.method != UPDATED:
+            for topic in list(self._served.get(stream, ())):
+                if notification.method in _list_changes(stream.wanted):
+                    _deliver(topic.watchers, notification)
+            return
+        covering = [
+            self.topics[uri]
+            for uri in _prefixes(required(notification.params, "uri", str), self._uri_lengths)
+            if uri in self.topics
+        ]
+        if len(stream.wanted.resourceSubscriptions or ()) == 1:
+            covering += [topic for topic in self._served.get(stream, ()) if isinstance(topic.subject, str)]
+        # Whoever watches both a folder and a file in it hears once, through the closer subscription.
+        told: set[object] = set()
+        for topic in covering:
+            if topic.stream is stream:
+                _deliver({who: to for who, to in topic.watchers.items() if who not in told}, notification)
+            if topic.stream and topic.stream.live:
+                told.update(topic.watchers)
+
+    def _place(self, topic: Topic) -> None:
+        if not isinstance(topic.subject, str):
+            kinds = msgspec.convert(dict.fromkeys(topic.subject, True), ListenFilter)
+            self._assign(topic, ListenStream(self, kinds, self._tasks))
+            return
+        self._uri_lengths[len(topic.subject)] += 1
+        if self._uri_lengths.total() - len(self._overflow) <= self._limit:
+            self._assign(topic, self._open([topic]))
+        else:
+            self._overflow[topic] = None
+            self._has_newcomers.set()
+            self._sharing = self._sharing or self._tasks.spawn(self._keep_sharing())
+
+    def _open(self, topics: list[Topic]) -> ListenStream:
+        uris = [str(topic.subject) for topic in topics]
+        return ListenStream(self, ListenFilter(resourceSubscriptions=uris), self._tasks)
+
+    def _assign(self, topic: Topic, stream: ListenStream | None) -> None:
+        """Move a topic to that stream, or to none. A stream closes when its last topic leaves."""
+        previous, topic.stream = topic.stream, stream
+        if stream:
+            self._served.setdefault(stream, set()).add(topic)
+        if previous:
+            self._served[previous].remove(topic)
+            if not self._served[previous]:
+                del self._served[previous]
+                previous.task.cancel()
+
+    def _settle(self, topic: Topic, stream: ListenStream) -> None:
+        topic.failure = stream.failure
+        topic.settled.set()
+        if not stream.live:
+            topic.missed = True
+        self._catch_up(topic)
+
+    def _catch_up(self, topic: Topic) -> None:
+        """Nothing is replayed, so after a gap anything may have changed."""
+        stream = topic.stream
+        if not (topic.missed and stream and stream.live):
+            return
+        topic.missed = False
+        changes = [Notification(method, {}) for method in _list_changes(stream.accepted, stream.wanted)]
+        if isinstance(topic.subject, str):
+            changes = [Notification(UPDATED, fields(uri=topic.subject))]
+        for change in changes:
+            self._invalidate(self.caller, change.method)
+        for change in changes:
+            _deliver(topic.watchers, change)
+
+    def _sharers(self) -> list[Topic]:
+        return [topic for topic in self._overflow if topic.stream]
+
+    def _waiting(self) -> list[Topic]:
+        return [topic for topic in self._overflow if not topic.stream]
+
+    async def _keep_sharing(self) -> None:
+        """Bring waiting URIs onto the shared stream. Those that fail are tried again after a back-off."""
+        failures = 0
+        while True:
+            self._has_newcomers.clear()
+            await self._admit(self._waiting())
+            failed = next((topic for topic in self._waiting() if topic.failure), None)
+            failures = failures + 1 if failed else 0
+            if failed:
+                await is_set_within(self._has_newcomers, pause_after(failures, failed.failure))
+            else:
+                await self._has_newcomers.wait()
+
+    async def _admit(self, newcomers: list[Topic]) -> None:
+        """Reopen the shared stream with these too. If that is refused, halve them to find the cause."""
+        newcomers = [topic for topic in newcomers if topic in self._overflow]
+        if not newcomers:
+            return
+        stream = await self._try(self._sharers() + newcomers, replaces=True)
+        if _is_refused(stream) and len(newcomers) > 1:
+            half = len(newcomers) // 2
+            await self._admit(newcomers[:half])
+            await self._admit(newcomers[half:])
+        elif _is_refused(stream) and self._sharers() and _is_refused(await self._try(self._sharers())):
+            # The cause is a URI that the server allowed before.
+            for topic in self._sharers():
+                self._requeue(topic)
+        elif not stream.live:
+            for topic in newcomers:
+                self._settle(topic, stream)
+
+    async def _try(self, topics: list[Topic], replaces: bool = False) -> ListenStream:
+        """One attempt at a listen. It closes again, unless it is accepted and `replaces` the shared one."""
+        stream = self._open(topics)
+        try:
+            await stream.tried.wait()
+            if replaces and stream.live:
+                self._move([topic for topic in topics if topic in self._overflow], stream)
+        finally:
+            if stream not in self._served:
+                stream.task.cancel()
+        return stream
+
+    def _move(self, topics: list[Topic], stream: ListenStream) -> None:
+        for topic in topics:
+            previous = topic.stream
+            self._assign(topic, stream)
+            if not previous or not previous.live:
+                self._settle(topic, stream)
+            elif not topic.missed:
+                topic.missed = True  # An update may be on its way on the stream that now closes.
+                asyncio.get_running_loop().call_later(CATCH_UP_SECONDS, self._catch_up, topic)
+
+    def _requeue(self, topic: Topic) -> None:
+        self._assign(topic, None)
+        topic.missed = True
+        topic.settled.clear()
+        self._has_newcomers.set()
 
 
 class Watch:
@@ -66,11 +312,11 @@ class Watch:
 
     async def _acknowledged(self, topic: Topic) -> None:
         try:
-            # A stream's own patience ends sooner, so this is the limit on waiting for a stream.
+            # A stream's own patience ends sooner, so this limits the wait for a turn on the shared one.
             async with asyncio.timeout(2 * self._group.patience):
                 await topic.settled.wait()
         except TimeoutError:
-            raise NotSent("No stream came free for the subscription; see limits.listen_streams") from None
+            raise NotSent("The shared stream did not reopen in time; see limits.listen_streams") from None
         if topic.failure:
             raise topic.failure.with_traceback(None)
 
@@ -101,3 +347,31 @@ class SharedListens:
 
     async def close(self) -> None:
         await self._tasks.close()
+
+
+def _is_refused(stream: ListenStream) -> bool:
+    """Whether the failure may be the fault of one URI."""
+    failure = stream.failure
+    return isinstance(failure, RpcError) or (failure is not None and failure.status in (400, 403, 413))
+
+
+def _list_changes(*filters: ListenFilter) -> list[str]:
+    return [method for kind, method in LIST_CHANGES.items() if all(getattr(each, kind) for each in filters)]
+
+
+def _deliver(watchers: dict[object, Deliver], notification: Notification) -> None:
+    for deliver in list(watchers.values()):
+        try:
+            deliver(notification)
+        except Exception:
+            log.exception("A watcher failed to take %s", notification.method)
+
+
+def _prefixes(uri: str, lengths: Iterable[int]) -> Iterator[str]:
+    """The URI, then each that it lies under, closest first: but only those of these lengths.
+
+    All the prefixes of a URI together grow with the square of its length.
+    """
+    for length in sorted(lengths, reverse=True):
+        if length == len(uri) or (length < len(uri) and {*uri[max(length - 1, 0) : length + 1]} & {*"/?#"}):
+            yield uri[:length]

@@ -5,7 +5,7 @@ import pytest
 
 from gateway.protocol.envelope import LISTEN
 from gateway.protocol.errors import RpcError
-from gateway.upstream import listen_group
+from gateway.upstream import listens
 from gateway.upstream.seam import Challenge, NotSent
 from tests.gateway.upstream.calls import ALICE, BOB, META, Heard, start, until
 from tests.gateway.upstream.vanishing import needs_socket_filters, probe_quickly, vanish
@@ -18,7 +18,7 @@ UPDATED = "notifications/resources/updated"
 
 @pytest.fixture(autouse=True)
 def acknowledging(server, monkeypatch):
-    monkeypatch.setattr(listen_group, "GATHER_SECONDS", 0.05)
+    monkeypatch.setattr(listens, "CATCH_UP_SECONDS", 0.05)
     server.answers[LISTEN] = lambda exchange: exchange.acknowledge()
 
 
@@ -50,7 +50,7 @@ async def watching(stack, *subscribed, kinds=(), caller=ALICE):
     return heard
 
 
-async def merged(server, count):
+async def only(server, count):
     await until(lambda: len(streams(server)) == count, f"{count} streams to remain")
 
 
@@ -121,7 +121,7 @@ async def test_a_refused_subscription_says_why_and_leaves_nothing_open(
 
 
 async def test_a_listen_that_is_never_acknowledged_is_given_up(server, stacked, monkeypatch):
-    monkeypatch.setattr(listen_group, "ACKNOWLEDGE_SECONDS", 0.3)
+    monkeypatch.setattr(listens, "ACKNOWLEDGE_SECONDS", 0.3)
     server.answers[LISTEN] = lambda exchange: exchange.write(b": hello\n\n")
     with pytest.raises(NotSent, match="did not acknowledge"):
         await watching(stacked(), "a:1")
@@ -197,7 +197,7 @@ async def test_one_failing_watcher_does_not_silence_the_next(server, stacked):
 async def test_past_the_limit_uris_share_a_stream_and_are_routed_by_prefix(server, stacked):
     stack = stacked(listen_streams=4)
     watchers = await asyncio.gather(*(watching(stack, f"f:/{number}") for number in range(40)))
-    await merged(server, 5)
+    await only(server, 5)
     for number in range(40):
         await publish(server, f"f:/{number}/part")
     for number, heard in enumerate(watchers):
@@ -208,7 +208,7 @@ async def test_past_the_limit_uris_share_a_stream_and_are_routed_by_prefix(serve
     await until(lambda: not streams(server) and not stack.listens._tasks)
 
 
-async def test_a_merge_ends_in_a_catch_up_that_covers_an_update_still_on_its_way(server, stacked):
+async def test_a_reopening_ends_in_a_catch_up_that_covers_an_update_still_on_its_way(server, stacked):
     server.answers["resources/read"] = {"ttlMs": 600_000}
     stack = stacked(listen_streams=1)
     heard = await watching(stack, "f:/own", "f:/a")
@@ -217,24 +217,25 @@ async def test_a_merge_ends_in_a_catch_up_that_covers_an_update_still_on_its_way
     async def acknowledge_then_update(exchange):
         await exchange.acknowledge()
         if len(uris(exchange)) > 1:
-            # The union's copy comes before the switch, and the old stream's copy never comes.
+            # The new stream's copy comes before the switch, and the old stream's copy never comes.
             await exchange.notify(UPDATED, uri="f:/a/amid")
 
     server.answers[LISTEN] = acknowledge_then_update
     await heard.watch.subscribe("f:/b")
-    await merged(server, 2)
+    await only(server, 2)
     await publish(server, "f:/a/after")
-    await until(lambda: updates("f:/a/after")[0] in heard)
-    assert sorted(heard[:2], key=str) == updates("f:/a", "f:/b")
+    await until(lambda: all(each in heard for each in updates("f:/a/after", "f:/a")))
     assert updates("f:/own")[0] not in heard
     await start(stack, "resources/read", {"uri": "f:/a"}, ALICE)
     assert len(server.received("resources/read")) == 2
 
 
-async def test_many_subscriptions_in_a_row_cost_each_only_a_few_catch_ups(server, stacked, monkeypatch):
-    monkeypatch.setattr(listen_group, "GATHER_SECONDS", 600)
+async def test_many_subscriptions_in_a_row_do_not_each_cost_a_catch_up(server, stacked, monkeypatch):
+    monkeypatch.setattr(listens, "CATCH_UP_SECONDS", 600)
     heard = await watching(stacked(), *(f"f:/{number}" for number in range(200)))
-    assert 0 < len(heard) < 3 * 200
+    await only(server, 17)
+    await publish(server, "f:/100/part")
+    assert await heard.reaches(1) == updates("f:/100/part")
 
 
 async def test_a_watch_learns_when_its_credentials_are_refused(server, stacked):
@@ -251,11 +252,11 @@ async def test_a_watch_learns_when_its_credentials_are_refused(server, stacked):
     his.cancel()
 
 
-async def test_a_uri_that_becomes_forbidden_does_not_silence_its_union(server, stacked):
+async def test_a_uri_that_becomes_forbidden_does_not_silence_the_shared_stream(server, stacked):
     heard = await watching(stacked(listen_streams=1), "f:/own", "f:/a", "f:/b")
-    await merged(server, 2)
+    await only(server, 2)
     server.answers[LISTEN] = lambda e: e.error(-32602) if "f:/a" in uris(e) else e.acknowledge()
-    await heard.reaches(2)
+    await heard.reaches(1)
     heard.clear()
     streams(server)[1].drop()
     await heard.reaches(1)
@@ -263,11 +264,39 @@ async def test_a_uri_that_becomes_forbidden_does_not_silence_its_union(server, s
     assert await heard.reaches(2) == updates("f:/b", "f:/b/part")
 
 
-async def test_a_server_that_refuses_unions_makes_the_limit_known(server, stacked, monkeypatch):
-    server.answers[LISTEN] = lambda e: e.error(-32602) if len(uris(e)) > 1 else e.acknowledge()
-    monkeypatch.setattr(listen_group, "ACKNOWLEDGE_SECONDS", 0.75)
-    heard = await watching(stacked(listen_streams=1), "a:1", "a:2", "a:3")
-    with pytest.raises(NotSent, match=r"limits\.listen_streams"):
-        await heard.watch.subscribe("a:4")
-    await publish(server, "a:3")
-    assert await heard.reaches(1) == updates("a:3")
+async def test_a_server_that_takes_one_uri_a_stream_refuses_only_the_newcomer(server, stacked):
+    server.answers[LISTEN] = lambda e: e.error(-32602, "Just one") if len(uris(e)) > 1 else e.acknowledge()
+    heard = await watching(stacked(listen_streams=1), "a:1", "a:2")
+    with pytest.raises(RpcError, match="Just one"):
+        await heard.watch.subscribe("a:3")
+    await publish(server, "a:2")
+    assert await heard.reaches(1) == updates("a:2")
+
+
+@pytest.mark.parametrize(
+    ("refusal", "words"),
+    [
+        (lambda e: e.error(-32602, "Not yours"), "Not yours"),
+        (lambda e: e.http(403), "403"),
+        (lambda e: e.acknowledge({"resourceSubscriptions": uris(e)[1:]}), "did not accept"),
+    ],
+)
+async def test_of_uris_that_join_together_only_the_refused_one_fails(server, stacked, refusal, words):
+    server.answers[LISTEN] = lambda e: refusal(e) if "f:/5" in uris(e) else e.acknowledge()
+    stack = stacked(listen_streams=1)
+    joined = await asyncio.gather(*(watching(stack, f"f:/{n}") for n in range(9)), return_exceptions=True)
+    assert [n for n, each in enumerate(joined) if isinstance(each, Exception)] == [5]
+    assert words in str(joined[5])
+    await only(server, 2)
+    assert uris(streams(server)[1]) == [f"f:/{n}" for n in (1, 2, 3, 4, 6, 7, 8)]
+
+
+async def test_a_uri_that_became_forbidden_keeps_no_newcomer_out_and_returns_once_allowed(server, stacked):
+    stack = stacked(listen_streams=1)
+    old = await watching(stack, "f:/own", "f:/a")
+    server.answers[LISTEN] = lambda e: e.error(-32602) if "f:/a" in uris(e) else e.acknowledge()
+    new = await watching(stack, "f:/b")
+    await publish(server, "f:/b/part")
+    assert await new.reaches(1) == updates("f:/b/part")
+    server.answers[LISTEN] = lambda exchange: exchange.acknowledge()
+    assert await old.reaches(1) == updates("f:/a")
