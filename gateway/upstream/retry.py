@@ -1,5 +1,6 @@
 """Retries of reads, and of requests that never left. A tool call that may have arrived is not repeated."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -49,48 +50,47 @@ class Retry:
         """Take a step on the request's behalf, and repeat it as often as the request itself may be."""
         until = time.monotonic() + self._limits.retry_seconds
         try:
-            return await step()
+            return await step()  # Bare, since tenacity would add a tenth to the cost of every call.
         except UpstreamFault as fault:
-            if self._is_stopped or not _may_repeat(request, fault):
+            if self._is_stopped or not self._has_another_try(request, fault, 1, until):
                 raise
-            first = fault
-        return await self._repeat(request, step, first, until)
+            await asyncio.sleep(_pause_within(until, 1, fault))
+        return await self._repeat(request, step, until)
 
-    async def _repeat(
-        self, request: Request, step: Callable[[], Awaitable[T]], first: UpstreamFault, until: float
-    ) -> T:
-        """tenacity takes a sixth of a whole call's time, so it is entered only after a failure."""
-        import tenacity
+    async def _repeat(self, request: Request, step: Callable[[], Awaitable[T]], until: float) -> T:
+        """The attempts after the first, which tenacity's count therefore lacks."""
+        from tenacity import AsyncRetrying, RetryCallState
 
-        def fault_in(state: tenacity.RetryCallState) -> BaseException | None:
+        def fault_in(state: RetryCallState) -> BaseException | None:
             return state.outcome.exception() if state.outcome else None
 
-        def wait(state: tenacity.RetryCallState) -> float:
-            return min(pause_after(state.attempt_number, fault_in(state)), until - time.monotonic())
-
-        def stop(state: tenacity.RetryCallState) -> bool:
-            has_no_attempt_left = state.attempt_number >= self._limits.attempts
-            is_too_late = time.monotonic() + _asked_pause(fault_in(state)) >= until
-            return is_too_late or (has_no_attempt_left and not carries_answers(request))
-
-        async for attempt in tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception(lambda problem: _may_repeat(request, problem)),
-            wait=wait,
-            stop=stop,
-            reraise=True,
+        async for attempt in AsyncRetrying(
+            retry=lambda state: self._has_another_try(
+                request, fault_in(state), state.attempt_number + 1, until
+            ),
+            wait=lambda state: _pause_within(until, state.attempt_number + 1, fault_in(state)),
         ):
             with attempt:
-                if attempt.retry_state.attempt_number == 1:
-                    raise first
                 outcome = await step()
         return outcome
+
+    def _has_another_try(
+        self, request: Request, fault: BaseException | None, failures: int, until: float
+    ) -> bool:
+        has_attempts_left = failures < self._limits.attempts or carries_answers(request)
+        is_in_time = time.monotonic() + _asked_pause(fault) < until
+        return _may_repeat(request, fault) and has_attempts_left and is_in_time
+
+
+def _pause_within(until: float, failures: int, fault: BaseException | None) -> float:
+    return min(pause_after(failures, fault), until - time.monotonic())
 
 
 def _asked_pause(fault: BaseException | None) -> float:
     return (fault.retry_after or 0) if isinstance(fault, UpstreamFault) else 0
 
 
-def _may_repeat(request: Request, problem: BaseException) -> bool:
+def _may_repeat(request: Request, problem: BaseException | None) -> bool:
     # Whoever listens must learn of every break, to catch up after it.
     if not isinstance(problem, UpstreamFault) or request.method == LISTEN:
         return False
