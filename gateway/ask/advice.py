@@ -1,9 +1,10 @@
 """A failure that `ask` could have prevented names the flag or the setting that would."""
 
 from gateway.ask.capabilities import modes_of, wants_elicitation
-from gateway.ask.rounds import read_round
+from gateway.ask.rounds import unshowable
 from gateway.protocol.errors import Error
-from gateway.protocol.jsonrpc import Fields, Response
+from gateway.protocol.jsonrpc import Fields
+from gateway.protocol.rounds import why_too_large
 from gateway.settings.models import AskSettings
 
 _ADVICE = ". Start eragate with --ask link (or browser, or chat), and it will put the question to the user."
@@ -16,7 +17,7 @@ def advised(settings: AskSettings, error: Error) -> Error:
     return Error(error.code, error.message.rstrip(".") + _ADVICE, error.data)
 
 
-def advice_on_round(settings: AskSettings, meta: Fields, response: Response) -> str:
+def advice_on_round(settings: AskSettings, meta: Fields, requests: Fields) -> str:
     """Words to end an error with, if the round has a question that the client of `meta` cannot show."""
-    round = None if settings.is_on else read_round(response, modes_of(meta))
-    return _ADVICE if round and round.for_person else ""
+    is_helpful = not settings.is_on and not why_too_large(requests) and unshowable(requests, modes_of(meta))
+    return _ADVICE if is_helpful else ""

@@ -12,7 +12,7 @@ from gateway.ask.capabilities import modes_of
 from gateway.ask.desk import QuestionDesk
 from gateway.ask.parking import CannotPark
 from gateway.ask.record import ParkedCall
-from gateway.ask.rounds import InputRound, read_question, read_round
+from gateway.ask.rounds import InputRound, read_question, split_round
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, field
 from gateway.upstream.seam import Challenge, Notify, NotSent, Request, Upstream
@@ -140,7 +140,7 @@ class Conversation:
         following = None
         try:
             response = await self._server.send(request, self._notify)
-            if round := read_round(response, modes_of(self._request.meta)):
+            if round := split_round(parked.method, response, modes_of(self._request.meta)):
                 following = await self._park(parked, round)
             return following or replies.personal(parked.method, response)
         except (NotSent, Challenge):

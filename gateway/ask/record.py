@@ -8,14 +8,14 @@ import secrets
 import time
 from typing import Literal
 
-import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from gateway.protocol.jsonrpc import Fields, encode, load, raw
+from gateway.protocol.jsonrpc import Fields, encode, raw
+from gateway.protocol.rounds import first_params, with_answers
 from gateway.settings.models import AskMode
 from gateway.upstream.context import owner_of
-from gateway.upstream.seam import Caller, Request
+from gateway.upstream.seam import Caller
 
 COLLECT_SECONDS = 300
 
@@ -28,8 +28,6 @@ Stage = Literal["client", "person", "answered", "collected", "finished", "withdr
 - `collected`: a call is sending the answers to the server
 - `no_browser`: withdrawn because its page could not be opened
 """
-
-_encode_sorted = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
 
 
 class ParkedCall(Struct, frozen=True, omit_defaults=True):
@@ -69,29 +67,22 @@ class ParkedCall(Struct, frozen=True, omit_defaults=True):
 
     @property
     def retry_params(self) -> Fields:
-        return {**self.params, "inputResponses": raw(self.answers)} if self.answers else self.params
+        return with_answers(self.params, None, self.answers)
 
 
 def scope_of(caller: Caller) -> str:
     """Where a caller's records are in the store, in the place of a session's id."""
-    return "ask:" + _digest(encode(owner_of(caller)))
-
-
-def digest_of(request: Request, name: str, mode: AskMode) -> str:
-    """A digest by which a repeated call is recognised, however a model orders its arguments."""
-    arguments = load(request.params.get("arguments", b"null")) or {}
-    return _digest(_encode_sorted([mode, request.method, name, arguments]))
+    return "ask:" + hashlib.sha256(encode(owner_of(caller))).hexdigest()
 
 
 def begin_round(
     parked: ParkedCall, state: Raw | None, for_client: Fields, for_person: Fields, seconds: float
 ) -> ParkedCall:
-    params = {name: value for name, value in parked.params.items() if name != "requestState"}
     return replace(
         parked,
         stage="person" if for_person and not for_client else "client",
         expires=time.time() + seconds,
-        params=params if state is None else {**params, "requestState": state},
+        params=with_answers(first_params(parked.params), state, {}),
         for_client=for_client,
         for_person=for_person,
         answers={},
@@ -140,7 +131,3 @@ def _moved_on(parked: ParkedCall) -> ParkedCall:
     if parked.for_person:
         return replace(parked, stage="person")
     return replace(parked, stage="answered", expires=min(parked.expires, time.time() + COLLECT_SECONDS))
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()

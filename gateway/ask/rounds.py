@@ -1,16 +1,15 @@
-"""A server's `input_required` result, split by who can answer (2026-07-28, basic/patterns/mrtr)."""
+"""A server's round, split by who can answer, and the questions in it that are the person's."""
 
-from typing import Any, Literal
+from contextlib import suppress
+from typing import Any
 
-import msgspec
 from msgspec import Raw, Struct
 
 from gateway.ask.capabilities import BOTH_MODES, Modes
-from gateway.ask.forms import FormField, read_fields
-from gateway.protocol.bounds import ROUND_QUESTIONS
-from gateway.protocol.envelope import COMPLETE, result_type
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
-from gateway.protocol.jsonrpc import Fields, Response, field, load, open_as
+from gateway.protocol.forms import FormField, read_form
+from gateway.protocol.jsonrpc import Fields, Response, field, load, required
+from gateway.protocol.rounds import Round, read_input_request, read_result, why_too_large
 
 
 class InputRound(Struct):
@@ -30,50 +29,43 @@ class PersonQuestion(Struct):
     schema: dict[str, Any]
 
 
-class _Elicitation(Struct, rename="camel"):
-    message: str
-    mode: Literal["form", "url"] | None = None
-    url: str | None = None
-    requested_schema: dict[str, Any] | None = None
-
-
-def read_round(response: Response, modes: Modes) -> InputRound | None:
+def split_round(method: str, response: Response, modes: Modes) -> InputRound | None:
     """The round in an `input_required` result, else None. A malformed or huge one is left to the client."""
-    result = response.result
-    if result is None or result.get("resultType", COMPLETE) == COMPLETE:
-        return None
     try:
-        if result_type(result) != "input_required":
-            return None
-        entries = field(result, "inputRequests", Fields) or {}
+        round = read_result(method, response)
     except RpcError:
         return None
-    if len(entries) > ROUND_QUESTIONS:
+    if not isinstance(round, Round) or why_too_large(round.requests):
         return None
-    state = result.get("requestState")
-    for_person = {key: entry for key, entry in entries.items() if _mode(entry) in BOTH_MODES - modes}
-    for_client = {key: entry for key, entry in entries.items() if key not in for_person}
-    return InputRound(None if state == Raw(b"null") else state, for_client, for_person)
+    for_person = unshowable(round.requests, modes)
+    for_client = {key: entry for key, entry in round.requests.items() if key not in for_person}
+    return InputRound(round.state, for_client, for_person)
+
+
+def unshowable(requests: Fields, modes: Modes) -> Fields:
+    """The elicitations that a client with these modes cannot show."""
+    return {key: entry for key, entry in requests.items() if _mode(entry) in BOTH_MODES - modes}
 
 
 def read_question(entry: Raw) -> PersonQuestion:
     try:
-        asked = msgspec.convert(load(entry).get("params"), _Elicitation)
-        if asked.mode == "url":
-            if asked.url is None:
+        request = read_input_request(entry)
+        message = required(request.params, "message", str)
+        if request.mode == "url":
+            if (url := field(request.params, "url", str)) is None:
                 raise ValueError("a link needs a url")
-            return PersonQuestion(asked.message, asked.url, [], {})
-        schema = asked.requested_schema or {}
-        return PersonQuestion(asked.message, None, read_fields(schema), schema)
-    except ValueError as problem:
+            return PersonQuestion(message, url, [], {})
+        schema = load(request.params.get("requestedSchema", b"{}"))
+        form = read_form(schema)
+        for each in form.fields:
+            if each.obstacle:
+                raise ValueError(f"the field {each.name[:80]!r} cannot be shown: {each.obstacle}")
+        return PersonQuestion(message, None, form.fields, schema)
+    except (ValueError, RpcError) as problem:
         raise RpcError(INTERNAL_ERROR, f"The server's question is malformed: {problem}") from None
 
 
 def _mode(entry: Raw) -> str | None:
-    try:
-        request = open_as(entry, Fields)
-        if field(request, "method", str) == "elicitation/create":
-            return field(field(request, "params", Fields) or {}, "mode", str) or "form"
-    except (msgspec.DecodeError, RpcError):
-        pass
+    with suppress(RpcError):
+        return read_input_request(entry).mode
     return None

@@ -1,7 +1,6 @@
 """The `Upstream` that decides which calls `ask` takes over. All others pass through unchanged."""
 
 import secrets
-from fnmatch import fnmatchcase
 from time import monotonic
 
 from gateway.ask import chat, replies
@@ -9,12 +8,13 @@ from gateway.ask.capabilities import BOTH_MODES, DeclaringBoth, Modes, modes_of
 from gateway.ask.conversation import Conversation
 from gateway.ask.desk import QuestionDesk
 from gateway.ask.parking import CannotPark
-from gateway.ask.record import ParkedCall, digest_of, scope_of
-from gateway.ask.rounds import read_round
-from gateway.protocol.envelope import MRTR_FIELDS, MRTR_METHODS
+from gateway.ask.record import ParkedCall, scope_of
+from gateway.ask.rounds import split_round
+from gateway.protocol.envelope import MRTR_METHODS
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError, error
-from gateway.protocol.jsonrpc import Response, field, load
-from gateway.settings.models import AskMode, AskSettings
+from gateway.protocol.jsonrpc import Response, load
+from gateway.protocol.rounds import fingerprint, first_params, is_retry, subject_of
+from gateway.settings.models import AskMode, AskSettings, matches
 from gateway.store.base import StoreError
 from gateway.upstream.context import owner_of
 from gateway.upstream.seam import Notify, Request, Sending, Upstream
@@ -55,14 +55,14 @@ class AskingUpstream:
 
     def _served_name(self, request: Request) -> str | None:
         try:
-            name = field(request.params, "uri" if request.method == "resources/read" else "name", str)
+            name = subject_of(request.method, request.params)
         except RpcError:
             return None
         if name is None or request.method not in self._methods:
             return None
         if request.method != "tools/call" or self._is_answer(request, name):
             return name
-        return name if any(fnmatchcase(name, pattern) for pattern in self._settings.tools) else None
+        return name if matches(name, self._settings.tools) else None
 
     def _is_answer(self, request: Request, name: str) -> bool:
         return name == chat.ANSWER_TOOL and self._mode == "chat" and request.method == "tools/call"
@@ -79,7 +79,7 @@ class AskingUpstream:
             if self._is_answer(request, name):
                 return await talk.take_from_model(ticket)
             if ticket is not None:
-                return await talk.take_from_client(await self._find(request, name), ticket)
+                return await talk.take_from_client(await self._find(request), ticket)
             return await self._send_round(talk, request, notify, name, modes)
         except CannotPark as refusal:
             return replies.stopped(request.method, str(refusal))
@@ -93,9 +93,9 @@ class AskingUpstream:
     ) -> Response:
         """The store comes first: a parked call's first round may have acted, and must not be sent again."""
         asker = request.caller.mount, request.method, name
-        if request.params.keys().isdisjoint(MRTR_FIELDS):
+        if not is_retry(request.params):
             try:
-                parked = await self._find(request, name)
+                parked = await self._find(request)
             except (StoreError, RpcError):
                 if asker in self._desk.askers:
                     raise
@@ -104,26 +104,28 @@ class AskingUpstream:
                 self._desk.askers.add(asker)
                 return await talk.carry_on(parked)
         response = await self._declaring.send(request, notify)
-        round = read_round(response, modes)
+        round = split_round(request.method, response, modes)
         if not (round and round.for_person):
             return response
         self._desk.askers.add(asker)
         return await talk.begin(self._new_call(request, name), round)
 
-    async def _find(self, request: Request, name: str) -> ParkedCall | None:
-        return await self._desk.parking.find(scope_of(request.caller), digest_of(request, name, self._mode))
+    async def _find(self, request: Request) -> ParkedCall | None:
+        return await self._desk.parking.find(
+            scope_of(request.caller), fingerprint(request.method, request.params, self._mode)
+        )
 
     def _new_call(self, request: Request, name: str) -> ParkedCall:
         return ParkedCall(
             id=secrets.token_hex(16),
             scope=scope_of(request.caller),
-            call=digest_of(request, name, self._mode),
+            call=fingerprint(request.method, request.params, self._mode),
             mode=self._mode,
             server=self._name,
             principal=request.caller.principal,
             method=request.method,
             name=name,
-            params={key: value for key, value in request.params.items() if key not in MRTR_FIELDS},
+            params=first_params(request.params),
         )
 
 

@@ -31,10 +31,10 @@ from adapters.legacy.calls.channel import ReplyChannel
 from adapters.legacy.calls.failures import explain_call
 from adapters.legacy.calls.record import CallRecord, Lease, NeedsAnswers, Work
 from adapters.legacy.calls.stored import StoredCall, Transition
-from adapters.legacy.reshape.questions import ROOTS
 from gateway.front.auth.subjects import is_same_user
 from gateway.front.failures import internal
 from gateway.protocol.jsonrpc import Fields, Id, Message, Response, encode_response
+from gateway.protocol.rounds import ROOTS
 from gateway.store.base import StoreError, StoreFull
 from gateway.telemetry.causes import cause_of
 from gateway.telemetry.report import Outcome, outcome_of

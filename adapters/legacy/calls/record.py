@@ -10,13 +10,13 @@ the same record back, so a late, repeated or racing one is harmless.
 
 from typing import Literal
 
-from msgspec import UNSET, Raw, Struct, UnsetType
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from adapters.legacy.calls.failures import unanswered
 from adapters.legacy.reshape.forms import BadAnswer, Mistake
 from adapters.legacy.reshape.progress import Progress
-from adapters.legacy.reshape.questions import CAPABILITY_OF, Question, read_answer, repeated
+from adapters.legacy.reshape.questions import Question, read_answer, repeated
 from gateway.front.failures import internal
 from gateway.protocol.jsonrpc import (
     Fields,
@@ -28,15 +28,17 @@ from gateway.protocol.jsonrpc import (
     encode_response,
     fields,
 )
+from gateway.protocol.rounds import CAPABILITY_OF
 from gateway.telemetry.causes import cause_of
 from gateway.telemetry.report import Outcome
+from gateway.upstream.rounds import Place
 
 FORMAT: Literal[1] = 1
 FORM_REPEATS = 3
 """How often a form is shown again for a mistake. A program that answers forms would never stop making it."""
 
 
-class Work(Struct, omit_defaults=True):
+class Work(Place, omit_defaults=True):
     """All that another process needs to go on with a call."""
 
     params: Fields
@@ -44,12 +46,10 @@ class Work(Struct, omit_defaults=True):
     """The client's own keys, without the envelope."""
     progress: Progress | None = None
     step: Literal["roots", "choice", "round", "task"] = "round"
-    state: Raw | UnsetType = UNSET
-    """The server's `requestState`, for the next round."""
     rounds: int = 0
-    opened_urls: dict[str, str] = {}
+    opened_urls: dict[str, str] = field(default_factory=dict)
     """The elicitation id of each URL that the person agreed to open."""
-    opened_keys: dict[str, str] = {}
+    opened_keys: dict[str, str] = field(default_factory=dict)
     """Those URLs by the server's key for them, under which it may give a fresh link to the same page."""
     argument: str = ""
     """The tool's argument that the client's roots will fill. The next four fields serve that step too."""
@@ -57,9 +57,6 @@ class Work(Struct, omit_defaults=True):
     as_array: bool = False
     choices: tuple[str, ...] = ()
     roots_epoch: int = 0
-    task_id: str | None = None
-    task_keys: tuple[str, ...] = ()
-    """The task's questions that the client has been asked, which a later poll may list again."""
 
 
 class Prompt(Struct, omit_defaults=True, gc=False):

@@ -11,12 +11,12 @@ from msgspec import UNSET, Raw
 from adapters.legacy.lift import shapes
 from adapters.legacy.lift.pool import SessionPool
 from adapters.legacy.lift.session import LOG, LiftedSession
-from adapters.legacy.reshape.questions import ELICIT, ROOTS
 from adapters.legacy.servers.link import SessionLost, is_question
 from adapters.legacy.servers.roots import RootsFilter
 from gateway.protocol.envelope import LOG_LEVEL, MRTR_METHODS, PROGRESS_TOKEN
 from gateway.protocol.errors import INVALID_PARAMS, error
 from gateway.protocol.jsonrpc import Fields, Message, Notification, Response, raw
+from gateway.protocol.rounds import ELICIT, ROOTS
 from gateway.settings.models import Limits
 from gateway.telemetry.report import outcome_of
 from gateway.upstream.seam import Caller, Notify, NotSent, OutcomeUnknown, Request, UpstreamFault

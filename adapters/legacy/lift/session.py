@@ -4,27 +4,22 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
 from typing import Any, Protocol
 
 from adapters.legacy.lift import shapes
 from adapters.legacy.reshape.payloads import NULL
-from adapters.legacy.reshape.questions import CAPABILITY_OF, ELICIT, ROOTS
-from adapters.legacy.reshape.versions import MCP_2025_06_18
-from adapters.legacy.servers import handshake
-from adapters.legacy.servers.link import Cursor, Link, ServerSession, SessionLost, is_question, own_request
-from gateway.background import BackgroundTasks, is_set_within
+from adapters.legacy.servers.link import Link, SessionLost, is_question, own_request
+from adapters.legacy.servers.session import GOODBYE_SECONDS, OwnSession
+from gateway.background import BackgroundTasks
 from gateway.protocol.envelope import PROGRESS_TOKEN
 from gateway.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, RpcError, error
 from gateway.protocol.jsonrpc import Fields, Message, Response, fields, load, raw
+from gateway.protocol.rounds import CAPABILITY_OF, ELICIT, ROOTS
 from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault
 from gateway.upstream.wire import CANCELLED, PROGRESS
 
-STREAM_SECONDS = 1
-"""How long a handshake waits for the session's own stream. Some servers send no headers until an event."""
 KEEP_SECONDS = 2
 """How long a kept `roots/list` may seem to hold up a request that cannot ask."""
-GOODBYE_SECONDS = 5
 LOG = "notifications/message"
 
 
@@ -49,7 +44,6 @@ class LiftedSession:
         changed: Callable[["LiftedSession", Message], None],
         lost: Callable[["LiftedSession"], None],
     ) -> None:
-        self.caller = caller
         self.greeting: Fields = {}
         """The result of `initialize`."""
         self.offered: dict[str, Any] = {}
@@ -60,17 +54,16 @@ class LiftedSession:
         self.subscriptions: Counter[str] = Counter()
         self.is_spent = False
         """The session is lent to no further request."""
-        self._link = link
         self._changed = changed
         self._lost = lost
-        self._remote: ServerSession | None = None
+        self._own: OwnSession | None = None
         self._log_level = len(shapes.LEVELS)
         self._awaits_first_call = "roots" in declared
         self._kept: Message | None = None
         """A `roots/list` that came before the session's first call, for that call to ask."""
         self._tasks = BackgroundTasks((UpstreamFault,))
         self._last_words = BackgroundTasks((UpstreamFault,))
-        self._opening = self._tasks.spawn(self._open(params))
+        self._opening = self._tasks.spawn(self._open(link, caller, params))
 
     async def until_open(self) -> None:
         if not self._opening.done():
@@ -87,24 +80,20 @@ class LiftedSession:
 
     async def request(self, caller: Caller, request: Message, call: Hearer | None = None) -> Response:
         """Send a request. Without `call` it is the gateway's own, and any question on it is refused."""
-        assert self._remote
+        assert self._own
         own = call or _Unasked(self)
-        self.caller = caller
+        self._own.caller = caller
         patience = self._tasks.spawn(self._refuse_kept()) if self._awaits_first_call else None
         try:
-            return await self._link.request(
-                self._remote,
-                caller,
-                request,
-                lambda message: self._sort(message, own),
-                request.id in self.calls,
-            )
+            return await self._own.request(request, lambda it: self._sort(it, own), request.id in self.calls)
         finally:
             if patience:
                 patience.cancel()
 
     async def reply(self, question: Message, response: Response, caller: Caller | None = None) -> None:
-        await self._tell(Message("2.0", question.id, result=response.result, error=response.error), caller)
+        assert self._own
+        self._own.caller = caller or self._own.caller
+        await self._own.reply(question, response)
 
     async def refuse(self, question: Message) -> None:
         refusal = error(METHOD_NOT_FOUND, f"The client cannot be asked {question.method} here")
@@ -130,16 +119,14 @@ class LiftedSession:
     async def end(self) -> None:
         await self._last_words.close(GOODBYE_SECONDS)
         await self._tasks.close()
-        if self._remote:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(GOODBYE_SECONDS):
-                    await handshake.end_quietly(self._link, self._remote, self.caller)
+        if self._own:
+            await self._own.end()
 
-    async def _open(self, params: Fields) -> UpstreamFault | None:
+    async def _open(self, link: Link, caller: Caller, params: Fields) -> UpstreamFault | None:
         """Open the session. A fault is returned for the requests that wait, none of which has been sent."""
         fault: UpstreamFault
         try:
-            await self._shake_hands(params)
+            await self._shake_hands(link, caller, params)
             return None
         except RpcError as refusal:
             fault = NotSent(f"The server refused initialize: {refusal}", 502)
@@ -154,43 +141,21 @@ class LiftedSession:
         self._lost(self)
         return fault
 
-    async def _shake_hands(self, params: Fields) -> None:
-        self._remote, self.greeting = await handshake.initialize(self._link, self.caller, params)
-        self.offered = shapes.offered(self.greeting)
-        if str(self._remote.protocol) < MCP_2025_06_18:
-            self._remote.protocol = None  # The header that names the version came with 2025-06-18.
-        # The stream comes first, since a server drops what it has no stream for.
-        settled = asyncio.Event()
-        self._tasks.spawn(self._listen(self._remote, settled))
-        await is_set_within(settled, STREAM_SECONDS)
-        await self._tell(handshake.INITIALIZED)
+    async def _shake_hands(self, link: Link, caller: Caller, params: Fields) -> None:
+        self._own = own = await OwnSession.open(link, caller, params)
+        self.greeting, self.offered = own.greeting, shapes.offered(own.greeting)
+        own.listen(self._sort, lambda: self._lost(self))
+        await own.until_listening()
+        await own.confirm()
         if self._awaits_first_call:
             # A server that wants roots at once has asked by the time that it answers this.
-            await self.request(self.caller, own_request("ping"))
-
-    async def _listen(self, remote: ServerSession, settled: asyncio.Event) -> None:
-        cursor = Cursor()
-        while True:
-            began = monotonic()
-            try:
-                await self._link.listen(remote, self.caller, cursor, self._sort, settled)
-            except UpstreamFault as fault:
-                # A 401 means that the session's token has expired, and its successor gets another session.
-                if isinstance(fault, SessionLost) or (fault.status == 401 and settled.is_set()):
-                    self._lost(self)
-                    return
-                if not cursor.may_reopen_after(fault):
-                    return
-            finally:
-                settled.set()
-            cursor.failures = 0 if monotonic() - began > STREAM_SECONDS else cursor.failures + 1
-            await cursor.pause()
+            await self.request(caller, own_request("ping"))
 
     async def _sort(self, message: Message, call: Hearer | None = None) -> None:
         """Give a server's message to whom it concerns. `call` is the one on whose stream it came."""
         method, params = message.method, message.params or {}
-        assert self._remote
-        if self._remote.is_held and isinstance(call, _Unasked):
+        assert self._own
+        if self._own.remote.is_held and isinstance(call, _Unasked):
             call = None  # A pipe does not say which request caused a message.
         call = call or next(reversed(self.calls.values()), None)
         if is_question(message):
@@ -232,17 +197,13 @@ class LiftedSession:
                 await self.reply(
                     question, Response(fields(action="cancel")) if question.method == ELICIT else unanswered
                 )
-            if request_id:  # In the old era a closed stream cancels nothing.
-                await self._tell(Message("2.0", method=CANCELLED, params=fields(requestId=request_id)))
+            if request_id and self._own:  # In the old era a closed stream cancels nothing.
+                await self._own.tell(Message("2.0", method=CANCELLED, params=fields(requestId=request_id)))
 
     async def _unsubscribe(self, uri: str) -> None:
-        if uri not in self.subscriptions:
+        if self._own and uri not in self.subscriptions:
             with suppress(UpstreamFault):
-                await self.request(self.caller, own_request("resources/unsubscribe", fields(uri=uri)))
-
-    async def _tell(self, message: Message, caller: Caller | None = None) -> None:
-        assert self._remote
-        await self._link.tell(self._remote, caller or self.caller, message)
+                await self.request(self._own.caller, own_request("resources/unsubscribe", fields(uri=uri)))
 
 
 class _Unasked:

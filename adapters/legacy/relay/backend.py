@@ -19,11 +19,8 @@ from msgspec.structs import replace
 from adapters.legacy.calls.call import Call
 from adapters.legacy.reshape.handshake import client_capabilities
 from adapters.legacy.reshape.payloads import NULL, as_object
-from adapters.legacy.reshape.questions import CAPABILITY_OF
-from adapters.legacy.servers import handshake
 from adapters.legacy.servers.link import (
     Cursor,
-    Deliver,
     Link,
     ServerSession,
     SessionLost,
@@ -32,6 +29,7 @@ from adapters.legacy.servers.link import (
     own_request,
 )
 from adapters.legacy.servers.roots import RootsFilter
+from adapters.legacy.servers.session import STREAM_SECONDS, end_quietly, initialize, keep_listening
 from adapters.legacy.sessions.envelope import envelope_of, own_meta
 from adapters.legacy.sessions.lost import is_unreachable, lose
 from adapters.legacy.sessions.own_stream import Feed, OwnStream
@@ -46,6 +44,7 @@ from gateway.protocol import jsonrpc
 from gateway.protocol.envelope import MRTR_FIELDS, PROGRESS_TOKEN, split_meta
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
 from gateway.protocol.jsonrpc import Fields, Message, Response, encode, fields, load, raw
+from gateway.protocol.rounds import CAPABILITY_OF
 from gateway.settings.models import ToolFilter
 from gateway.telemetry.report import Client, outcome_of
 from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown, Request, UpstreamFault
@@ -54,9 +53,6 @@ if TYPE_CHECKING:
     from adapters.legacy.relay.recording import RelayRecording
 
 log = logging.getLogger("eragate")
-
-OPENING_SECONDS = 1
-"""How long a call waits for the session's own stream to open. Some servers send no headers until an event."""
 
 _FEATURES = CAPABILITY_OF | {"resources/subscribe": "subscriptions"}
 
@@ -111,9 +107,9 @@ class Relay:
         if self._roots:
             params = self._roots.initialize_params(params)
         with self._usage:
-            remote, result = await handshake.initialize(self._link, caller, params)
+            remote, result = await initialize(self._link, caller, params)
             if remote.is_held and self._held.refusal:
-                await handshake.end_quietly(self._link, remote, caller)
+                await end_quietly(self._link, remote, caller)
                 log.error("A session is refused: %s", self._held.refusal)
                 raise NotSent(f"The gateway's settings do not fit its server: {self._held.refusal}")
         assert remote.protocol
@@ -194,7 +190,7 @@ class Relay:
         await _store_cookies(session, before, remote)
 
     def feed_source(self, session: Session) -> object:
-        """A new token needs no new feed: `_listen` asks for the newest each time that it reopens."""
+        """A new token needs no new feed: `watch` takes the newest each time that it reopens."""
         return self._link
 
     async def watch(self, session: Session, stream: OwnStream, feed: Feed) -> None:
@@ -203,12 +199,16 @@ class Relay:
             self._note_message(session, message)
             await stream.send(encode(message))
 
+        def newest() -> tuple[ServerSession, Caller]:
+            return _remote(session.record), session.caller
+
         # A server drops what it has no stream for, so calls give this one a moment to open.
-        opening = session.loop.call_later(OPENING_SECONDS, feed.opened.set)
+        opening = session.loop.call_later(STREAM_SECONDS, feed.opened.set)
         cursor = Cursor(stream.server_event_id)
         try:
-            while await self._listen(session, feed, cursor, deliver):
-                await cursor.pause()
+            await keep_listening(self._link, newest, cursor, deliver, feed.opened, session.note_refusal)
+        except SessionLost:
+            self._lose(session)
         finally:
             opening.cancel()
             stream.server_event_id = cursor.event_id
@@ -269,22 +269,6 @@ class Relay:
         with self._usage:
             remote, again = _remote(session.record), own_request(read.method or "", params)
             return await self._link.request(remote, session.caller, again, discard, can_ask=False)
-
-    async def _listen(self, session: Session, feed: Feed, cursor: Cursor, deliver: Deliver) -> bool:
-        """Read the server's own stream until it ends. False if it is not to be opened again."""
-        began, caller = time(), session.caller
-        try:
-            await self._link.listen(_remote(session.record), caller, cursor, deliver, feed.opened)
-        except SessionLost:
-            self._lose(session)
-            return False
-        except UpstreamFault as fault:
-            if isinstance(fault, Challenge) and fault.status == 401:
-                session.note_refusal(caller)
-            if not cursor.may_reopen_after(fault):
-                return False
-        cursor.failures = 0 if time() - began > OPENING_SECONDS else cursor.failures + 1
-        return True
 
     def _note_message(self, session: Session, message: Message) -> None:
         self._note(session, message.method)

@@ -3,10 +3,10 @@
 from typing import TypeVar
 
 from adapters.legacy.calls.call import Call
-from adapters.legacy.reshape.questions import ROOTS
 from gateway.compare.recording import CALL_BYTES, CallRecorder, QuestionAndAnswer
 from gateway.protocol.jsonrpc import Message, Response, encode
 from gateway.protocol.reading import decode
+from gateway.protocol.rounds import ROOTS
 
 REMEMBERED = 1024
 """How many open questions are kept, and how many sessions' roots. Past this the oldest is forgotten."""

@@ -12,13 +12,12 @@ import msgspec
 from msgspec import Raw, Struct
 
 from adapters.legacy.reshape.payloads import NULL
-from gateway.protocol.jsonrpc import Fields, Unreadable, encode, load, raw
+from gateway.protocol.forms import Bounds, Definition, FormField, read_form, spelled
+from gateway.protocol.jsonrpc import Fields, Unreadable, load, raw
 
 REMEMBERED_FORMS, REMEMBERED_BYTES = 256, 8192
 
 _NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)", re.ASCII)
-
-Property = dict[str, Any]
 
 
 class BadAnswer(Exception):
@@ -50,10 +49,8 @@ class MultiSelectAsCheckboxes(Struct, tag="checkboxes", omit_defaults=True):
         chosen = [self.options[box] for box, ticked in boxes.items() if ticked]
         if self.optional and not chosen and (self.least or not boxes):
             return None
-        if not _within(len(chosen), self.least, self.most):
-            raise BadAnswer(
-                f"Choose{_bounds_in_words(self.least, self.most)} of the options of {self.title or name!r}"
-            )
+        if not (bounds := Bounds(self.least, self.most)).admit(len(chosen)):
+            raise BadAnswer(f"Choose {bounds.words} of the options of {self.title or name!r}")
         return raw(chosen)
 
 
@@ -65,17 +62,22 @@ class NumberAsText(Struct, tag="number", omit_defaults=True):
     most: Decimal | None
     required: bool = False
     title: str = ""
+    excludes_least: bool = False
+    excludes_most: bool = False
+
+    @property
+    def bounds(self) -> Bounds:
+        return Bounds(self.least, self.most, self.excludes_least, self.excludes_most)
 
     @property
     def wanted(self) -> str:
-        bounds = _bounds_in_words(self.least, self.most)
-        return ("a whole number" if self.whole else "a number") + (bounds and f",{bounds}")
+        return ", ".join(filter(None, ["a whole number" if self.whole else "a number", self.bounds.words]))
 
     def read(self, name: str, content: Fields) -> Raw | None:
         text = str(load(content.pop(name))).strip() if name in content else ""
         if not text and not self.required:
             return None
-        if _NUMBER.fullmatch(text) and _within(number := Decimal(text), self.least, self.most):
+        if _NUMBER.fullmatch(text) and self.bounds.admit(number := Decimal(text)):
             if not self.whole:
                 return raw(number)
             if number == number.to_integral_value():
@@ -87,46 +89,6 @@ class NumberAsText(Struct, tag="number", omit_defaults=True):
 StandIn = MultiSelectAsCheckboxes | NumberAsText
 
 
-class _FormSchema(Struct):
-    """The parts of a form's `requestedSchema` that reshaping reads."""
-
-    properties: dict[str, Property] | tuple[()] | None = None
-    """`properties` may be `[]`, which is how PHP and Lua write an empty object."""
-    required: list[str] | None = None
-    dialect: str | None = msgspec.field(default=None, name="$schema")
-    definitions: dict[str, Property] = msgspec.field(default_factory=dict, name="$defs")
-
-
-class _TitledOption(Struct):
-    """One entry of a `oneOf` or `anyOf`: a value and its label."""
-
-    const: Any
-    title: str | None = None
-
-
-class _ChoiceSchema(Struct, rename="camel"):
-    """The schema of a choice, in any of the ways that its options can be listed."""
-
-    enum: list[Any] = []
-    enum_names: list[str] = []
-    one_of: list[_TitledOption] = []
-    any_of: list[_TitledOption] = []
-
-    def options(self) -> list[tuple[Any, str]]:
-        titles = dict(enumerate(self.enum_names))
-        listed = [_TitledOption(value, titles.get(index)) for index, value in enumerate(self.enum)]
-        return [(o.const, o.title or _spelled(o.const)) for o in self.one_of or self.any_of or listed]
-
-
-class _MultiSelectSchema(Struct, rename="camel"):
-    """The schema of a field in which several options can be chosen."""
-
-    items: _ChoiceSchema
-    default: list[Any] = []
-    min_items: int | None = None
-    max_items: int | None = None
-
-
 def reshape(schema: Raw, rich: bool, simple: bool) -> tuple[Raw, dict[str, StandIn]]:
     """The form to show, and by field name what stands in for the fields that it replaces.
 
@@ -136,20 +98,20 @@ def reshape(schema: Raw, rich: bool, simple: bool) -> tuple[Raw, dict[str, Stand
 
 
 def _reshape(schema: bytes, rich: bool, simple: bool) -> tuple[Raw, dict[str, StandIn]]:
-    form = msgspec.convert(load(schema), _FormSchema)
-    asked, required = form.properties or {}, form.required or []
-    shown: dict[str, Property] = {}
+    form = read_form(load(schema))
+    required = form.required or []
+    shown: dict[str, Definition] = {}
     stand_ins: dict[str, StandIn] = {}
-    for name, declared in asked.items():
-        field = _self_contained(declared, form.definitions)
-        if field.get("type") == "array" and (simple or not rich):
-            boxes, stand_ins[name] = _as_checkboxes(name, field, name in required, {*asked, *shown})
+    for field in form.fields:
+        if field.definition.get("type") == "array" and (simple or not rich):
+            boxes, stand_ins[field.name] = _as_checkboxes(field, {*(it.name for it in form.fields), *shown})
             shown |= boxes
-            required = [other for other in required if other != name]
+            required = [other for other in required if other != field.name]
             continue
-        if simple and field.get("type") in ("number", "integer"):
-            field, stand_ins[name] = _as_text(field, name in required)
-        shown[name] = field if rich else _for_2025_06_18(field)
+        if simple and field.kind in ("number", "integer"):
+            text, stand_ins[field.name] = _as_text(field)
+            field = FormField(field.name, text, field.is_required)
+        shown[field.name] = field.definition if rich else _for_2025_06_18(field)
     root: dict[str, Any] = {"$schema": form.dialect} if rich and form.dialect else {}
     root |= {"type": "object", "properties": shown}
     if form.required is not None:
@@ -186,97 +148,71 @@ def prefilled(shown: Raw, content: Fields, hides_defaults: bool) -> Raw:
         is_box = field.get("type") == "boolean"
         if not isinstance(value, str | int | Decimal) or isinstance(value, bool) != is_box or value == "":
             continue
-        field["default"] = _spelled(value) if field.get("type") == "string" else value
+        field["default"] = spelled(value) if field.get("type") == "string" else value
         if hides_defaults and not is_box:
-            field["description"] = _description_with(field, f"you entered: {_spelled(value)}")
+            field["description"] = _description_with(field, f"you entered: {spelled(value)}")
     return raw(form)
 
 
-def _self_contained(field: Property, definitions: dict[str, Property]) -> Property:
-    """The field without `$ref` and nulls. Pydantic writes those for an enum and for an optional field."""
-    match field.get("anyOf"):
-        case [dict() as kind, {"type": "null"}]:
-            field = {**kind, **field, "anyOf": None}
-    name = str(field.get("$ref")).removeprefix("#/$defs/")
-    if name in definitions:
-        field = {**definitions[name], **field, "$ref": None}
-    if isinstance(items := field.get("items"), dict):
-        field = {**field, "items": _self_contained(items, definitions)}
-    return {keyword: value for keyword, value in field.items() if value is not None}
-
-
-def _for_2025_06_18(field: Property) -> Property:
+def _for_2025_06_18(field: FormField) -> Definition:
     """The field with a titled enum as `enumNames`, and any default but a boolean's in its description."""
-    field = dict(field)
-    options = msgspec.convert(field, _ChoiceSchema).options() if "oneOf" in field else []
-    if options:
-        del field["oneOf"]
-        field |= {"enum": [value for value, _ in options], "enumNames": [title for _, title in options]}
-    if "default" in field and field.get("type") != "boolean":
-        default = field.pop("default")
-        label = next((title for value, title in options if value == default), _spelled(default))
-        field["description"] = _description_with(field, f"default: {label}")
-    return field
+    shown = dict(field.definition)
+    if field.kind == "choice" and shown.keys() & {"oneOf", "anyOf"}:
+        shown = {keyword: value for keyword, value in shown.items() if keyword not in ("oneOf", "anyOf")}
+        shown["enum"], shown["enumNames"] = map(list, zip(*field.options, strict=True))
+    if "default" in shown and field.kind != "boolean":
+        default = shown.pop("default")
+        label = next((title for value, title in field.options if value == default), spelled(default))
+        shown["description"] = _description_with(shown, f"default: {label}")
+    return shown
 
 
 def _as_checkboxes(
-    name: str, field: Property, required: bool, taken: set[str]
-) -> tuple[dict[str, Property], MultiSelectAsCheckboxes]:
-    select = msgspec.convert(field, _MultiSelectSchema)
-    bounds = _bounds_in_words(select.min_items or None, select.max_items)
-    description = _description_with(field, f"choose{bounds or ' any'}")
-    boxes: dict[str, Property] = {}
+    field: FormField, taken: set[str]
+) -> tuple[dict[str, Definition], MultiSelectAsCheckboxes]:
+    if field.obstacle:
+        raise msgspec.ValidationError(f"the list {field.name!r} has no options to show ({field.obstacle})")
+    least, most = field.definition.get("minItems"), field.definition.get("maxItems")
+    ticked = msgspec.convert(field.default or [], list[Any])
+    description = _description_with(field.definition, f"choose {Bounds(least or None, most).words or 'any'}")
+    boxes: dict[str, Definition] = {}
     options: Fields = {}
-    for number, (value, title) in enumerate(select.items.options(), 1):
-        box = f"{name}_{number}"
+    for number, (value, title) in enumerate(field.options, 1):
+        box = f"{field.name}_{number}"
         while box in taken:
             box += "_"
         options[box] = raw(value)
         boxes[box] = {
             "type": "boolean",
-            "title": f"{field.get('title', name)}: {title}",
+            "title": f"{field.title}: {title}",
             "description": description,
-            "default": value in select.default,
+            "default": value in ticked,
         }
-    if not options:
-        raise msgspec.ValidationError(f"the list {name!r} has no options to choose from")
     # Leaving the field out would bring back a default that the person has just unticked.
-    optional = not required and not (select.default and select.min_items)
-    return boxes, MultiSelectAsCheckboxes(
-        options, optional, select.min_items, select.max_items, str(field.get("title", ""))
-    )
+    optional = not field.is_required and not (ticked and least)
+    return boxes, MultiSelectAsCheckboxes(options, optional, least, most, field.title)
 
 
-def _as_text(field: Property, required: bool) -> tuple[Property, NumberAsText]:
-    bounds = field.get("minimum"), field.get("maximum")
-    least, most = (Decimal(bound) if isinstance(bound, int | Decimal) else None for bound in bounds)
+def _as_text(field: FormField) -> tuple[Definition, NumberAsText]:
+    bounds = field.bounds
+    least, most = (None if bound is None else Decimal(bound) for bound in (bounds.least, bounds.most))
+    is_required = field.is_required and field.default is None
     number = NumberAsText(
-        field["type"] == "integer",
+        field.kind == "integer",
         least,
         most,
-        required and "default" not in field,
-        str(field.get("title", "")),
+        is_required,
+        field.title,
+        bounds.excludes_least,
+        bounds.excludes_most,
     )
-    text = {"type": "string", "description": _description_with(field, number.wanted)}
-    if "title" in field:
-        text["title"] = field["title"]
-    if "default" in field:
-        text["default"] = _spelled(field["default"])
+    text = {"type": "string", "description": _description_with(field.definition, number.wanted)}
+    if "title" in field.definition:
+        text["title"] = field.title
+    if field.default is not None:
+        text["default"] = spelled(field.default)
     return text, number
 
 
-def _description_with(field: Property, note: str) -> str:
+def _description_with(field: Definition, note: str) -> str:
     return f"{field['description']} ({note})" if field.get("description") else note[0].upper() + note[1:]
-
-
-def _spelled(value: object) -> str:
-    return value if isinstance(value, str) else encode(value).decode()
-
-
-def _within(amount: Decimal | int, least: Decimal | int | None, most: Decimal | int | None) -> bool:
-    return (least is None or amount >= least) and (most is None or amount <= most)
-
-
-def _bounds_in_words(least: object, most: object) -> str:
-    limits = [f" {word} {n}" for word, n in (("at least", least), ("at most", most)) if n is not None]
-    return " and".join(limits)

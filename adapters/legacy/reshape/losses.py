@@ -8,6 +8,7 @@ from adapters.legacy.reshape.handshake import client_capabilities
 from adapters.legacy.reshape.payloads import NULL, objects
 from adapters.legacy.reshape.versions import FEATURES
 from gateway.protocol.jsonrpc import Fields, fields, load, raw
+from gateway.protocol.rounds import ELICIT, ROOTS, SAMPLE
 
 KEPT, RESHAPED, DROPPED, REFUSED = "yes", "reshaped", "dropped", "no"
 
@@ -23,11 +24,11 @@ _OPTIONS = [{"const": "a", "title": "A"}]
 
 def _form(**field: object) -> dict[str, Any]:
     schema = {"type": "object", "properties": {"field": field}}
-    return {"method": questions.ELICIT, "params": {"message": "", "requestedSchema": schema}}
+    return {"method": ELICIT, "params": {"message": "", "requestedSchema": schema}}
 
 
 def _sampling(content: object, **params: object) -> dict[str, Any]:
-    return {"method": questions.SAMPLE, "params": {"messages": [{"content": content}], **params}}
+    return {"method": SAMPLE, "params": {"messages": [{"content": content}], **params}}
 
 
 _RESULTS = {
@@ -37,7 +38,7 @@ _RESULTS = {
     "Structured content: any other value": fields(content=[_TEXT], structuredContent=[]),
 }
 _QUESTIONS = {
-    "Roots": {"method": questions.ROOTS, "params": {}},
+    "Roots": {"method": ROOTS, "params": {}},
     "Sampling": _sampling(_TEXT),
     "Sampling: several blocks a message": _sampling([_TEXT, _TEXT]),
     "Sampling: audio": _sampling(_AUDIO),
@@ -46,7 +47,7 @@ _QUESTIONS = {
     "Forms: defaults": _form(type="string", default="a"),
     "Forms: titled choices": _form(type="string", oneOf=_OPTIONS),
     "Forms: multi-select": _form(type="array", items={"anyOf": _OPTIONS}),
-    "URL elicitation": {"method": questions.ELICIT, "params": {"mode": "url", "message": "", "url": "a:"}},
+    "URL elicitation": {"method": ELICIT, "params": {"mode": "url", "message": "", "url": "a:"}},
 }
 
 

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from adapters.legacy.reshape import downgrade, forms
 from adapters.legacy.reshape.forms import BadAnswer, Mistake, StandIn
 from adapters.legacy.reshape.payloads import (
-    EMPTY_LIST,
     NULL,
     UNREADABLE,
     is_object,
@@ -22,13 +21,8 @@ from adapters.legacy.reshape.payloads import (
 from adapters.legacy.reshape.versions import features_of
 from gateway.protocol import bounds
 from gateway.protocol.jsonrpc import Fields, field, load, raw, required
+from gateway.protocol.rounds import CAPABILITY_OF, ELICIT, ROOTS, SAMPLE, read_input_request
 
-ELICIT = "elicitation/create"
-SAMPLE = "sampling/createMessage"
-ROOTS = "roots/list"
-
-CAPABILITY_OF = {ELICIT: "elicitation", SAMPLE: "sampling", ROOTS: "roots"}
-"""For each kind of question, what a client must declare. Reports name the feature by the same word."""
 _BLOCK_FEATURES = {"audio": "audio", "tool_use": "sampling_tools", "tool_result": "sampling_tools"}
 _OPTIONAL_IN_ANSWERS = frozenset({"_meta", "content", "stopReason"})
 
@@ -68,11 +62,8 @@ class _Abilities(Struct):
 def translate(entry: Raw, version: str, capabilities: dict[str, Any], simple_forms: bool = False) -> Question:
     """An entry of `inputRequests` as a question. `capabilities` come from `client_capabilities`."""
     try:
-        # A question outlives the message that brought it, whose buffer it must not pin.
-        request = members(entry.copy())
-        method = required(request, "method", str)
-        given = None if request.get("params") == EMPTY_LIST else field(request, "params", Fields)
-        params = {name: value for name, value in (given or {}).items() if value != NULL}
+        request = read_input_request(entry)
+        method, params = request.method, request.params
         if method not in CAPABILITY_OF:
             raise CannotAsk(f"The server asked for {method!r}, which is not a kind of input request")
         name, client = CAPABILITY_OF[method], _Abilities(version, features_of(version, capabilities))

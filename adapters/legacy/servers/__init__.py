@@ -7,5 +7,5 @@ A *link* (link.py) carries any number of sessions to one server, in one of three
     stdio             held.py over child.py   a session is one child process
 
 The last two are *held* sessions: each lives and ends with its *pipe*, in one process. url.py finds out which
-of the first two a URL speaks, and handshake.py opens a session on any link.
+of the first two a URL speaks, and session.py opens a session on any link.
 """

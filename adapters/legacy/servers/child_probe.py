@@ -9,10 +9,10 @@ import asyncio
 from contextlib import suppress
 from time import monotonic
 
-from adapters.legacy.servers.handshake import PLAIN_PARAMS, try_session
 from adapters.legacy.servers.held import HeldLink
 from adapters.legacy.servers.link import ServerSession, discard, own_request
 from adapters.legacy.servers.pipe import OpenPipe
+from adapters.legacy.servers.session import PLAIN_PARAMS, try_session
 from adapters.legacy.settings import LegacyLimits
 from gateway.protocol.envelope import envelope
 from gateway.protocol.errors import RpcError

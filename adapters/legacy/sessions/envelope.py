@@ -1,6 +1,5 @@
 """LEGACY: the `_meta` envelope that stands for a session on each stateless request."""
 
-from adapters.legacy.reshape.questions import CAPABILITY_OF
 from adapters.legacy.sessions.session import Session
 from gateway.protocol.envelope import (
     CLIENT_CAPABILITIES,
@@ -10,6 +9,7 @@ from gateway.protocol.envelope import (
     envelope,
 )
 from gateway.protocol.jsonrpc import Fields, load, raw
+from gateway.protocol.rounds import CAPABILITY_OF
 
 
 def envelope_of(session: Session, can_ask: bool = True) -> Fields:

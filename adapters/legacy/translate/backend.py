@@ -16,7 +16,7 @@ from adapters.legacy.sessions.own_stream import Feed, OwnStream
 from adapters.legacy.sessions.record import SessionRecord
 from adapters.legacy.sessions.session import ASKED, Session
 from adapters.legacy.settings import LegacySettings
-from adapters.legacy.translate import rounds, scope, subscriptions, tasks
+from adapters.legacy.translate import rounds, scope, subscriptions
 from adapters.legacy.translate.exchange import Exchange, ModernSide
 from gateway.ask.advice import advised
 from gateway.background import Usage
@@ -131,7 +131,7 @@ class Translate:
     async def abandon(self, session: Session, call: Call) -> None:
         if call.work and call.work.task_id:
             with self._usage:
-                await tasks.cancel(Exchange(session, call, call.work, self._side))
+                await rounds.cancel_task(Exchange(session, call, call.work, self._side))
 
     async def receive(self, session: Session, message: Message, caller: Caller) -> None:
         if message.method == "notifications/roots/list_changed":
@@ -180,10 +180,8 @@ class Translate:
 
     async def _resume(self, exchange: Exchange, claimed: CallRecord) -> Response | NeedsAnswers:
         match exchange.work.step:
-            case "round":
+            case "round" | "task":
                 return await rounds.run(exchange, claimed.answers)
-            case "task":
-                return await tasks.update(exchange, claimed.answers)
             case "choice":
                 scope.take_choice(exchange, claimed.answers[0])
             case "roots":

@@ -2,29 +2,26 @@
 
 from typing import Any, NamedTuple
 
-from msgspec import Raw
-
 from adapters.legacy.calls.call import Call
 from adapters.legacy.calls.failures import Unanswered
 from adapters.legacy.calls.record import Answer, NeedsAnswers, Prompt, Work
-from adapters.legacy.reshape.questions import ELICIT, ROOTS, CannotAsk, translate
+from adapters.legacy.reshape.questions import CannotAsk, translate
 from adapters.legacy.reshape.roots import Root, RootsPolicy
 from adapters.legacy.sessions.envelope import envelope_of
 from adapters.legacy.sessions.session import Session
-from gateway.protocol.bounds import OPENED_VALUES, ROUND_QUESTIONS
 from gateway.protocol.envelope import LOG_LEVEL
 from gateway.protocol.jsonrpc import (
     Fields,
     Notification,
-    TooManyValues,
+    Response,
     encode_notification,
     fields,
     load,
     raw,
 )
-from gateway.protocol.scan import has_more_values
+from gateway.protocol.rounds import ELICIT, ROOTS, why_too_large
 from gateway.settings.models import AskSettings
-from gateway.upstream.seam import Request, Sending, Upstream
+from gateway.upstream.seam import Challenge, Request, Sending, Upstream
 from gateway.upstream.stack import Stack
 
 _INSTANT_SECONDS = 0.2
@@ -62,11 +59,26 @@ class Exchange:
     def send(self, method: str, params: Fields) -> Sending:
         if self.work.progress:
             self.work.progress.new_round = True
-        return self.side.upstream.send(Request(method, params, self.meta, self.call.caller), self._notify)
+        request = Request(method, params, self.meta, self.call.caller)
+        return (
+            self._send_for_task(request)
+            if self.work.task_id
+            else self.side.upstream.send(request, self._notify)
+        )
+
+    async def _send_for_task(self, request: Request) -> Response:
+        """No challenge reaches the client from here, so its own stream must tell it to get another token."""
+        try:
+            return await self.side.upstream.send(request, self._notify)
+        except Challenge as refusal:
+            if refusal.status == 401:
+                self.session.note_refusal(request.caller)
+            raise
 
     def prompts(self, entries: Fields) -> list[Prompt]:
         """A round's `inputRequests` as prompts for this client. Raises `Unanswered` if one cannot be."""
-        _check_round(entries)
+        if reason := why_too_large(entries):
+            raise Unanswered(reason)
         version, simple = self.session.client.protocol, self.session.workarounds.simple_forms
         capabilities = self.capabilities
         try:
@@ -102,8 +114,8 @@ class Exchange:
         self.work.rounds += 1
         return self.ask(prompts, answers)
 
-    def input_responses(self, answers: list[Answer]) -> Raw:
-        return raw({answer.prompt.key: self._input_response(answer) for answer in answers})
+    def input_responses(self, answers: list[Answer]) -> Fields:
+        return {answer.prompt.key: raw(self._input_response(answer)) for answer in answers}
 
     def roots_in(self, answer: Answer) -> list[Root]:
         return self.side.policy.fallback if answer.value is None else self.side.policy.admit(answer.value)
@@ -136,12 +148,3 @@ class Exchange:
             is_progress = notification.method == "notifications/progress"
             emit = self.call.emit_progress if is_progress else self.call.emit
             await emit(encode_notification(notification.method, params))
-
-
-def _check_round(entries: Fields) -> None:
-    if len(entries) > ROUND_QUESTIONS:
-        raise Unanswered(
-            f"The server asked more questions at once than the gateway's limit of {ROUND_QUESTIONS}"
-        )
-    if sum(map(len, entries.values())) > OPENED_VALUES and has_more_values(raw(entries), OPENED_VALUES):
-        raise Unanswered(str(TooManyValues("The server's round of questions")))

@@ -1,87 +1,127 @@
-"""LEGACY: the retries of a multi round-trip request (2026-07-28, basic/patterns/mrtr)."""
+"""LEGACY: a server's rounds and tasks as live prompts, for a client that just waits for its result."""
 
 import asyncio
 from time import monotonic
 
-from msgspec import UNSET, Raw
+from msgspec.structs import replace
 
 from adapters.legacy.calls.failures import Unanswered
-from adapters.legacy.calls.record import Answer, NeedsAnswers
-from adapters.legacy.reshape.payloads import NULL
-from adapters.legacy.translate import tasks
+from adapters.legacy.calls.record import Answer, NeedsAnswers, Prompt
+from adapters.legacy.reshape.links import is_same_page
 from adapters.legacy.translate.exchange import Exchange
-from adapters.legacy.translate.opened_links import OpenedLinks
 from gateway.ask.advice import advice_on_round
-from gateway.backoff import Backoff
-from gateway.protocol.envelope import MRTR_METHODS, result_type
-from gateway.protocol.errors import INTERNAL_ERROR, RpcError
-from gateway.protocol.jsonrpc import Fields, Response, field, fields
+from gateway.protocol.errors import RpcError
+from gateway.protocol.jsonrpc import Response, encode_notification, fields
+from gateway.protocol.rounds import Task
+from gateway.upstream.rounds import RETRY_PAUSES, EndlessRetries, Paused, advance
+from gateway.upstream.seam import UpstreamFault
 
-_RETRY_PAUSES = Backoff(0.05, 1)
-"""Between rounds that leave the client nothing to answer."""
+SETTLED_SECONDS = 5.0
+"""A server that keeps to one new URL for this long is not minting fresh links: it means another page."""
+
 _ACCEPT = fields(action="accept")
 
 
 async def run(exchange: Exchange, answers: list[Answer]) -> Response | NeedsAnswers:
-    """Send, and send again, until the server has an outcome or a question for the client."""
-    work, method = exchange.work, exchange.call.method
-    work.step = "round"
-    began, retries, links = monotonic(), 0, None
+    """Go on until the server has an outcome or a question. A task that is left behind is cancelled."""
+    try:
+        outcome = await _until_question(exchange, answers)
+    except (Unanswered, RpcError, UpstreamFault):
+        _cancel_unfinished_task(exchange)
+        raise
+    if isinstance(outcome, Response):
+        _cancel_unfinished_task(exchange)
+    return outcome
+
+
+async def cancel_task(exchange: Exchange) -> None:
+    """The client cannot: it never learns the task's id."""
+    await exchange.send("tasks/cancel", fields(taskId=exchange.work.task_id))
+
+
+def _cancel_unfinished_task(exchange: Exchange) -> None:
+    if exchange.work.task_id is not None:
+        exchange.session.spawn(cancel_task(exchange))
+
+
+async def _until_question(exchange: Exchange, answers: list[Answer]) -> Response | NeedsAnswers:
+    """Accepting a link is consent, not completion (2026-07-28, client/elicitation). So while the server asks
+    for the same page, the acceptance is repeated.
+    """
+    work, limits, links = exchange.work, exchange.session.limits, _OpenedLinks(exchange)
+    began, retries = monotonic(), 0
+
+    async def heard(task: Task) -> None:
+        if work.step != "task":  # Then the links were opened before the task began.
+            await links.complete_all()
+
     while True:
-        params = work.params
-        if answers:
-            params = {**params, "inputResponses": exchange.input_responses(answers)}
-        if work.state is not UNSET:
-            params = {**params, "requestState": work.state}
-        response = await exchange.send(method, params)
-        if (result := response.result) is None:
-            return response
-        kind, entries = _kind_and_questions(result, method)
+        responses = exchange.input_responses(answers)
         try:
-            prompts = exchange.prompts(entries) if entries else []
-        except Unanswered as problem:
-            raise Unanswered(
-                f"{problem}{advice_on_round(exchange.side.ask, exchange.meta, response)}"
-            ) from None
-        answers = []
-        if work.opened_urls and (prompts or kind != "input_required"):
-            links = links or OpenedLinks(exchange)
-            answers = [Answer(prompt, _ACCEPT) for prompt in await links.accepted_among(prompts)]
-        if kind == "complete":
-            return response
-        if kind == "task":
-            return await tasks.follow(exchange, result)
-        work.state = UNSET if (state := _state(result)) is None else state.copy()
+            outcome = await advance(
+                exchange.send, exchange.call.method, work.params, work, responses, limits, heard
+            )
+        except EndlessRetries as problem:
+            raise Unanswered(str(problem)) from None
+        if not isinstance(outcome, Paused):
+            await links.complete_all()
+            return outcome
+        prompts = _prompts(exchange, outcome)
+        answers = [Answer(prompt, _ACCEPT) for prompt in await links.accepted_among(prompts)]
         answered = {answer.prompt.key for answer in answers}
         if unanswered := [prompt for prompt in prompts if prompt.key not in answered]:
+            work.step = "round" if work.task_id is None else "task"
             return exchange.ask_round(unanswered, answers)
-        _check_patience(exchange, monotonic() - began, bool(answers))
-        await asyncio.sleep(_RETRY_PAUSES.seconds(retries := retries + 1))
+        if monotonic() - began > limits.input_seconds:
+            raise Unanswered(
+                "The page that the server asked for was not completed within limits.input_seconds"
+            )
+        await asyncio.sleep(RETRY_PAUSES.seconds(retries := retries + 1))
 
 
-def _kind_and_questions(result: Fields, method: str) -> tuple[str, Fields | None]:
+def _prompts(exchange: Exchange, paused: Paused) -> list[Prompt]:
     try:
-        kind = result_type(result)
-        entries = field(result, "inputRequests", Fields) if kind == "input_required" else None
-    except RpcError as problem:
-        raise RpcError(INTERNAL_ERROR, f"The server's result is malformed: {problem}") from None
-    if kind == "complete" or (kind == "task" and method == "tools/call"):
-        return kind, None
-    if kind != "input_required" or method not in MRTR_METHODS:
-        raise RpcError(INTERNAL_ERROR, f"The server answered {method} with the result type {kind[:64]!r}")
-    if not entries and _state(result) is None:
-        raise RpcError(INTERNAL_ERROR, "The server requires input, but gave no inputRequests or requestState")
-    return kind, entries
+        return exchange.prompts(paused.requests)
+    except Unanswered as problem:
+        if exchange.work.task_id is not None:
+            raise
+        advice = advice_on_round(exchange.side.ask, exchange.meta, paused.requests)
+        raise Unanswered(f"{problem}{advice}") from None
 
 
-def _state(result: Fields) -> Raw | None:
-    state = result.get("requestState", NULL)
-    return None if state == NULL else state
+class _OpenedLinks:
+    """The links that the person has agreed to open. Each is called complete when the server moves on."""
 
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange = exchange
+        self._fresh_since: dict[str, float] = {}
 
-def _check_patience(exchange: Exchange, seconds: float, for_person: bool) -> None:
-    limits = exchange.session.limits
-    if for_person and seconds > limits.input_seconds:
-        raise Unanswered("The page that the server asked for was not completed within limits.input_seconds")
-    if not for_person and seconds > limits.server_seconds:
-        raise Unanswered("The server kept asking for a retry for longer than limits.server_seconds")
+    async def complete_all(self) -> None:
+        if self._exchange.work.opened_urls:
+            await self.accepted_among([])
+
+    async def accepted_among(self, prompts: list[Prompt]) -> list[Prompt]:
+        """The prompts that ask for an opened page again, each with the URL that the person saw.
+
+        Every other opened page is announced as complete.
+        """
+        opened = self._exchange.work.opened_urls
+        urls = [prompt.question.url for prompt in prompts]
+        self._fresh_since = {url: self._fresh_since.get(url, monotonic()) for url in urls if url}
+        awaited = [self._opened_url(prompt) for prompt in prompts]
+        for url in opened.keys() - set(awaited):
+            params = fields(elicitationId=opened.pop(url))
+            await self._exchange.call.emit(encode_notification("notifications/elicitation/complete", params))
+        return [
+            replace(prompt, question=replace(prompt.question, url=url))
+            for prompt, url in zip(prompts, awaited, strict=True)
+            if url
+        ]
+
+    def _opened_url(self, prompt: Prompt) -> str | None:
+        work, url = self._exchange.work, prompt.question.url
+        if url is None or url in work.opened_urls:
+            return url
+        earlier = work.opened_keys.get(prompt.key, "")
+        is_fresh = monotonic() - self._fresh_since[url] < SETTLED_SECONDS
+        return earlier if earlier in work.opened_urls and is_fresh and is_same_page(url, earlier) else None

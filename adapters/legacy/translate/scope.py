@@ -5,10 +5,10 @@ from msgspec.structs import replace
 from adapters.legacy.calls.failures import Unanswered
 from adapters.legacy.calls.record import Answer, NeedsAnswers
 from adapters.legacy.reshape.payloads import NULL
-from adapters.legacy.reshape.questions import ROOTS
 from adapters.legacy.reshape.roots import Root, choice_form, local_path
 from adapters.legacy.translate.exchange import Exchange
 from gateway.protocol.jsonrpc import Fields, field, fields, load, raw
+from gateway.protocol.rounds import ROOTS
 
 _LIST_ROOTS = fields(roots={"method": ROOTS})
 

@@ -5,8 +5,8 @@ from collections.abc import Collection
 from hashlib import sha256
 from typing import Literal, NamedTuple
 
-from adapters.legacy.servers import handshake
 from adapters.legacy.servers.link import ServerSession
+from adapters.legacy.servers.session import try_session
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.settings import LegacySettings
 from gateway.app.mounts.opened_server import Server
@@ -45,7 +45,8 @@ class Member(NamedTuple):
         try:
             async with asyncio.timeout(PROBE_SECONDS):
                 with self.server.usage:
-                    return await handshake.try_session(self.server.legacy_link, caller)
+                    session = await try_session(self.server.legacy_link, caller)
+                    return session.remote, session.greeting
         except TimeoutError:
             raise OutcomeUnknown(f"The server did not answer initialize within {PROBE_SECONDS} s") from None
 

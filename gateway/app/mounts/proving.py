@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from functools import partial
 
-from adapters.legacy.servers.trial import send_legacy_trial
+from adapters.legacy.servers.session import send_trial
 from gateway.app.mounts.members import Member
 from gateway.app.mounts.opened_server import Server
 from gateway.protocol.jsonrpc import Fields, Response
@@ -39,5 +39,5 @@ async def _send(server: Server, is_legacy: bool, method: str, params: Fields, ca
     """Send a trial of credentials. It bypasses the cache, and is no evidence of the server's health."""
     with server.usage:
         if is_legacy and server.legacy_link:
-            return await send_legacy_trial(server.legacy_link, method, params, caller)
+            return await send_trial(server.legacy_link, method, params, caller)
         return await send_modern_trial(server.bare, method, params, caller)

@@ -3,7 +3,7 @@
 import pytest
 
 from adapters.legacy.reshape.links import is_same_page
-from adapters.legacy.translate import opened_links
+from adapters.legacy.translate import rounds
 from tests.adapters.legacy.rig import ask, rig
 from tests.support.scripted import form, link, text
 
@@ -67,7 +67,7 @@ async def test_another_page_or_another_question_is_shown(entries):
 
 
 async def test_a_link_that_looks_fresh_but_stays_is_shown_after_all(monkeypatch):
-    monkeypatch.setattr(opened_links, "SETTLED_SECONDS", 0.1)
+    monkeypatch.setattr(rounds, "SETTLED_SECONDS", 0.1)
     async with rig() as (client, server):
         call = await ask(client, server, {"page": fresh(0)})
         server.answers["tools/call"] = lambda exchange: exchange.input_required({"page": fresh(1)})

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from adapters.legacy.translate import tasks
+from gateway.upstream import rounds
 from tests.adapters.legacy.rig import failure_text, rig
 from tests.support.scripted import CAPABILITIES, ScriptedServer, form, text
 
@@ -152,7 +152,7 @@ async def test_a_task_is_polled_no_faster_than_asked_even_after_a_failure(monkey
     async def no_sleep(seconds):
         pauses.append(seconds)
 
-    monkeypatch.setattr(tasks, "asyncio", SimpleNamespace(sleep=no_sleep))
+    monkeypatch.setattr(rounds, "asyncio", SimpleNamespace(sleep=no_sleep))
     async with with_tasks() as (client, server):
         call, poll = await begin(client, server)
         poll.result(task("working", pollIntervalMs=120_000))
