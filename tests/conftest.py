@@ -6,6 +6,7 @@ import trustme
 
 pytest.register_assert_rewrite("tests.support")
 
+from gateway.settings.secrets import SECRETS  # noqa: E402
 from tests.support.peers import QUICK_START, ROOT  # noqa: E402 (after the line above)
 
 DESKTOP = ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")
@@ -54,6 +55,11 @@ def pytest_itemcollected(item):
 def pytest_collection_modifyitems(items):
     """The long tests, known by a time limit of their own, go first: the run then ends on short ones."""
     items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
+@pytest.fixture(autouse=True)
+def _no_secrets_of_earlier_tests():
+    SECRETS.__init__()
 
 
 @pytest.fixture(autouse=True, scope="session")

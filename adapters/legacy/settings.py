@@ -127,9 +127,6 @@ class LegacySettings(Settings):
     clients: tuple[Workarounds, ...] = ()
     limits: LegacyLimits = Field(default_factory=LegacyLimits)
 
-    _whole: "LegacySettings | None" = None
-    """In the settings of one mount, those of the whole gateway."""
-
     @property
     def client_listeners(self) -> dict[str, Address]:
         return super().client_listeners | ({"listen_ws": self.listen_ws} if self.listen_ws else {})
@@ -165,7 +162,7 @@ class LegacySettings(Settings):
                 "auth": self.auth.model_copy(update={"audience": mount.audience}),
             }
         )
-        settings._whole, settings._principals = self, mount.principals
+        settings._principals = mount.principals
         return settings
 
     def workarounds_for(self, client_name: str) -> Workarounds:
@@ -173,14 +170,3 @@ class LegacySettings(Settings):
             if fnmatchcase(client_name.lower(), each.client.lower()):
                 return each
         return _NO_WORKAROUNDS
-
-    def secret_variables(self) -> set[str]:
-        """The variables that hold the gateway's own secrets, which a child process must not inherit."""
-        whole = self._whole or self
-        names = {whole.store_password_env, whole.auth.task_key_env, *whole.auth.tokens_env.values()}
-        if whole.fronts_notes:
-            names |= {*whole.notes.tokens_env.values()}
-        mounted = (each for mount in whole.servers.values() for each in mount.upstreams.values())
-        for upstream in (*whole.upstreams.values(), *whole.servers.values(), *mounted):
-            names |= {upstream.token_env, upstream.oauth.client_secret_env, *upstream.headers_env.values()}
-        return {name for name in names if name}

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 from gateway.settings.models import AskMode
+from gateway.settings.secrets import SECRETS
 
 POLL_SECONDS = 0.25
 
@@ -27,7 +28,7 @@ async def open_in_browser(url: str) -> bool:
     process of its own, and not in one of asyncio's, which would be killed with the loop.
     """
     # With TERM set, `webbrowser` falls back to text browsers.
-    kept = {name: value for name, value in os.environ.items() if not re.match("TERM$|ERAGATE_", name)}
+    kept = {name: value for name, value in SECRETS.inherited().items() if name != "TERM"}
     try:
         launcher = subprocess.Popen(
             [sys.executable, "-I", "-c", _OPEN, url],

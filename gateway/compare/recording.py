@@ -13,7 +13,14 @@ from pathlib import Path
 from msgspec import Raw, Struct, json
 
 from gateway.background import BackgroundTasks, is_set_within
-from gateway.compare.recorded_call import AnsweredQuestion, RecordedCall, ToolTraits, as_step, listed_traits
+from gateway.compare.recorded_call import (
+    UNLISTED,
+    AnsweredQuestion,
+    RecordedCall,
+    ToolTraits,
+    as_step,
+    listed_traits,
+)
 from gateway.compare.recording_file import STEPS_A_TOOL, RecordingFile
 from gateway.compare.scenario import Step
 from gateway.protocol.envelope import result_type
@@ -63,9 +70,9 @@ class CallRecorder:
         return RecordingUpstream(self, server, upstream)
 
     def record_tools(self, server: str, result: Fields) -> None:
-        """Take a page of `tools/list`, which says which tools only read."""
-        if 0 < len(tools := result.get("tools", b"")) <= LIST_BYTES:
-            page = server, bytes(tools)
+        """Take a page of `tools/list`, which says which tools only read, and which arguments are secret."""
+        if tools := result.get("tools", b""):
+            page = server, bytes(tools) if len(tools) <= LIST_BYTES else b""
             with suppress(ValueError):
                 self._lists.remove(page)
             self._lists.append(page)
@@ -124,6 +131,8 @@ class CallRecorder:
     def _write(self, lists: list[tuple[str, bytes]], calls: dict[RecordedCall, str | None]) -> str:
         """Write one batch, in a thread. Returns what the operator should be warned of, if anything."""
         for server, tools in lists:
+            if not tools:  # It was too long to read, and may have changed any tool.
+                self._traits = {key: it for key, it in self._traits.items() if key[0] != server}
             with suppress(ValueError):
                 for name, traits in listed_traits(tools):
                     if len(self._traits) < KNOWN_TOOLS or (server, name) in self._traits:
@@ -135,7 +144,8 @@ class CallRecorder:
         except (CannotRun, OSError) as problem:
             return f"Calls are not being recorded in {self._path}: {problem}"
         if len(self._written) < REMEMBERED_CALLS:
-            self._written.update(map(hash, calls))
+            # A call of an unlisted tool lost its values, so it is worth recording again.
+            self._written.update(hash(it) for it in calls if (it.server, it.tool) in self._traits)
         return self._fullness()
 
     def _fullness(self) -> str:
@@ -144,7 +154,7 @@ class CallRecorder:
     def _steps(self, calls: dict[RecordedCall, str | None]) -> Iterator[tuple[Step, list[str]]]:
         for call, authorization in calls.items():
             with suppress(ValueError, RecursionError):
-                yield as_step(call, self._traits.get((call.server, call.tool), ToolTraits()), authorization)
+                yield as_step(call, self._traits.get((call.server, call.tool), UNLISTED), authorization)
 
     def _warn_once(self, warning: str) -> None:
         if warning and warning != self._last_warning:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-REDACTED = "REDACTED"
+from gateway.settings.secrets import REDACTED, SECRETS, SHORTEST_SECRET
 
 _NAME = (
     r"pass(?:word|wd|phrase|code)s?|secrets?|token|credentials?|authorization|cookies?"
@@ -42,7 +42,15 @@ class Redactor:
 
     def __init__(self, known_secrets: Collection[str] = ()) -> None:
         self.found = False
-        self._known_secrets = known_secrets
+        self._known_secrets = {*known_secrets}
+
+    def _learn(self, value: Any) -> None:
+        """Take a secret value, so that any text that repeats it is removed too."""
+        if isinstance(value, str) and len(value) >= SHORTEST_SECRET and value != REDACTED:
+            self._known_secrets.add(value)
+        elif isinstance(value, list | dict):
+            for each in value.values() if isinstance(value, dict) else value:
+                self._learn(each)
 
     def clean(self, value: Any, secret_names: Collection[str] = ()) -> Any:
         """`secret_names` are members of `value` that a schema says are secret."""
@@ -66,10 +74,15 @@ class Redactor:
             return value
         # A number is a secret under the name `pin`, but not under `token_limit`.
         words = name if isinstance(value, str | list | dict) else _without_quantity(name)
-        return self._removed() if is_secret or names_a_secret(words) else self.clean(value)
+        if is_secret or names_a_secret(words):
+            if is_secret or isinstance(value, str):  # A table under such a name may be a mere schema.
+                self._learn(value)
+            return self._removed()
+        return self.clean(value)
 
     def _holds_a_secret(self, text: str) -> bool:
-        return bool(_SHAPED.search(text)) or any(secret in text for secret in self._known_secrets)
+        known = (*self._known_secrets, *SECRETS.values)
+        return bool(_SHAPED.search(text)) or any(secret in text for secret in known)
 
     def _removed(self) -> str:
         self.found = True

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from gateway.settings.models import CannotRun
+from gateway.settings.secrets import SECRETS
 from gateway.settings.toml_syntax import parse_toml
 
 S = TypeVar("S", bound=BaseModel)
@@ -39,7 +40,8 @@ def upstream_flags(url: str | None, command: Sequence[str] | None) -> Table:
 def load_settings(model: type[S], file: Path | None, flags: Table) -> S:
     flags = _without_unset(flags)
     written = _resolve_paths(model, _read(file), file.absolute().parent) if file else {}
-    secrets = {name for table in (written, flags) for _, name in _secret_names(table)}
+    # Also those of an upstream that a flag replaces.
+    secrets = {SECRETS.note_variable(name) for table in (written, flags) for _, name in _secret_names(table)}
     variables = _variables(model, secrets)
     if any(upstream.keys() & {"url", "command"} for upstream in flags.get("upstreams", {}).values()):
         _replace_upstreams(flags["upstreams"], written, variables)

@@ -20,8 +20,11 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    PrivateAttr,
     model_validator,
 )
+
+from gateway.settings.secrets import SECRETS, Secrets
 
 MIB = 1 << 20
 
@@ -77,9 +80,10 @@ def read_secret(variable: str | None = None, file: Path | None = None) -> str | 
     """The secret that a `*_env` or `*_file` key names, if either is set."""
     try:
         if variable is not None:
-            secret = os.environ.get(variable, "").strip()
+            secret = os.environ.get(SECRETS.note_variable(variable), "").strip()
         elif file is not None:
             secret = file.read_text(encoding="utf-8-sig").strip()
+            SECRETS.note_renewed(file, secret)
         else:
             return None
     except (OSError, UnicodeError) as problem:
@@ -105,6 +109,8 @@ Listener = Annotated[Address, BeforeValidator(parse_address)]
 Url = Annotated[str, AfterValidator(check_url)]
 Scope = Annotated[str, AfterValidator(_check_scope)]
 HeaderName = Annotated[str, Field(pattern=f"^{HEADER_NAME.pattern}$")]
+SecretVariable = Annotated[str, AfterValidator(SECRETS.note_variable)]
+"""Naming a variable withholds it from children, before its server is opened and after it is gone."""
 
 AskMode = Literal["off", "browser", "link", "chat"]
 
@@ -117,7 +123,7 @@ class OAuthSettings(Section):
     """`[upstreams.NAME.oauth]`: how the gateway is registered at the server's issuer."""
 
     client_id: str | None = None
-    client_secret_env: str | None = None
+    client_secret_env: SecretVariable | None = None
     client_metadata_url: Url | None = None
     scopes: tuple[str, ...] = ()
     issuer: Url | None = None
@@ -150,10 +156,10 @@ class UpstreamKeys(Section):
     weight: NonNegativeFloat = 100
     identity: Literal["header", "caller", "shared"] = "header"
     principal_header: HeaderName = "X-Eragate-Principal"
-    token_env: str | None = None
+    token_env: SecretVariable | None = None
     token_file: Path | None = None
     headers: dict[HeaderName, str] = {}
-    headers_env: dict[HeaderName, str] = {}
+    headers_env: dict[HeaderName, SecretVariable] = {}
     forward_headers: tuple[HeaderName, ...] = ()
     ca_file: Path | None = None
     shared_state: bool = False
@@ -167,6 +173,12 @@ class UpstreamKeys(Section):
     def has_token(self) -> bool:
         named = (name.lower() for name in (*self.headers, *self.headers_env))
         return bool(self.token_env or self.token_file) or "authorization" in named
+
+    @model_validator(mode="after")
+    def _note_secrets(self) -> Self:
+        SECRETS.note_written([("url", self.url or ""), *self.headers.items(), *self.env.items()])
+        SECRETS.note_arguments(self.command)
+        return self
 
     @model_validator(mode="after")
     def _login_fits(self) -> Self:
@@ -242,7 +254,7 @@ class ToolFilter(Section):
 class Auth(Section):
     mode: Literal["forward", "tokens", "jwt"] = "forward"
     allow_anyone: bool = False
-    tokens_env: dict[str, str] = {}
+    tokens_env: dict[str, SecretVariable] = {}
     tokens_file: dict[str, Path] = {}
     issuer: str | None = None
     audience: str | None = None
@@ -251,7 +263,7 @@ class Auth(Section):
     principal_claim: str = "sub"
     scopes: tuple[str, ...] = ()
     request_scopes: tuple[Scope, ...] | None = None
-    task_key_env: str | None = None
+    task_key_env: SecretVariable | None = None
 
     @property
     def advertised_scopes(self) -> tuple[str, ...]:
@@ -289,7 +301,7 @@ class Log(Section):
 class Notes(Section):
     db: Path | None = None
     export_folder: Path | None = None
-    tokens_env: dict[str, str] = {}
+    tokens_env: dict[str, SecretVariable] = {}
     workspaces: dict[str, tuple[str, ...]] = {}
 
 
@@ -350,7 +362,7 @@ class Settings(Section):
     listen: Listener = Address("127.0.0.1", 8080)
     admin: Listener | None = None
     store: str | None = None
-    store_password_env: str | None = None
+    store_password_env: SecretVariable | None = None
     workers: PositiveInt = 1
     record: Path | None = None
     upstreams: dict[str, UpstreamSettings] = {}
@@ -366,6 +378,8 @@ class Settings(Section):
     limits: Limits = Field(default_factory=Limits)
 
     _principals: tuple[str, ...] | None = None
+    _secrets: Secrets = PrivateAttr(default_factory=lambda: SECRETS)
+    """They travel with the settings to a worker, which has read no servers file and no earlier settings."""
 
     @property
     def principals(self) -> tuple[str, ...] | None:

@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from gateway.settings.client_json.entry import EntryReader, Skipped
+from gateway.settings.client_json.entry import EntryReader
 from gateway.settings.client_json.layout import list_servers
+from gateway.settings.client_json.limits import Skipped
 from gateway.settings.client_json.syntax import read_json
+from gateway.settings.client_json.variables import used_in
 from gateway.settings.models import RESERVED_NAMES, Address, CannotRun
+from gateway.settings.secrets import SECRETS
 
 _ANY_HOST = {"0.0.0.0", "::"}
 _LOCALHOST = {"localhost", "127.0.0.1", "::1"}
@@ -27,6 +30,8 @@ class ServersFile:
 
     # An upstream's keys, by mount name. They may hold secrets.
     servers: dict[str, dict[str, Any]] = field(default_factory=dict, repr=False)
+    variables: dict[str, set[str]] = field(default_factory=dict, repr=False)
+    """The variables that each entry uses, by mount name."""
     warnings: list[str] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
     failed: dict[str, str] = field(default_factory=dict)
@@ -41,12 +46,13 @@ def read_servers_file(path: Path, own_addresses: Collection[Address | str] = ())
     if not listing.entries:
         result.warnings.append(f"{path} lists no servers.")
 
+    SECRETS.note_references(used_in(listing.unserved))
     mounts = _mount_names(listing.entries)
     for name, entry in listing.entries.items():
+        upstream = {}
         try:
-            if name in listing.turned_off:
-                raise Skipped(listing.turned_off[name])
-            reader = EntryReader(entry, listing.variables)
+            listing.limits.check_on(name)
+            reader = EntryReader(entry, listing.variables, listing.limits, name)
             upstream = reader.read()
             if "url" in upstream and any(_reaches(upstream["url"], own) for own in own_addresses):
                 raise Skipped("it points at this gateway")
@@ -60,6 +66,8 @@ def read_servers_file(path: Path, own_addresses: Collection[Address | str] = ())
                 why = "the gateway's own route" if name in RESERVED_NAMES else "not fit for a URL"
                 result.warnings.append(f"{name!r} is served on /{mounts[name]}/mcp: its name is {why}.")
             result.warnings += [f"Server {name!r}: {warning}" for warning in reader.warnings]
+        result.variables[mounts[name]] = used = used_in(entry)
+        SECRETS.note_references(used, upstream.get("url", ""))
     return result
 
 

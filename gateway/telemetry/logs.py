@@ -8,6 +8,7 @@ from contextlib import suppress
 from operator import attrgetter
 
 from gateway.settings.models import Log
+from gateway.settings.secrets import SECRETS
 from gateway.telemetry.report import BatchObserver, CallReport
 from gateway.telemetry.stderr import WHOLE_WRITE_BYTES, unblock_stderr
 
@@ -115,6 +116,7 @@ def _word(name: str, limit: int = NAME_CHARACTERS) -> str:
 
 
 def _shorten(text: str, limit: int) -> str:
+    text = SECRETS.scrub(text)  # Before the cut, which could leave half of a secret.
     return text if len(text) <= limit else text[:limit] + CUT
 
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Self
 from gateway.background import BackgroundTasks, Usage, is_set_within, until
 from gateway.protocol.jsonrpc import one_line
 from gateway.settings.models import UpstreamSettings
+from gateway.settings.secrets import SECRETS
 from gateway.turns import Turn, in_turns
 from gateway.upstream.child_output import (
     LOG_LINE_BYTES,
@@ -53,14 +54,12 @@ class Command:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Variables that the child gets on top of those that it inherits."""
     cwd: Path | None = None
-    withheld: frozenset[str] = frozenset()
-    """Variables that hold the gateway's secrets. The child inherits neither these nor `ERAGATE_*`."""
     mount: str = ""
     """The name of the mount that it serves. That of `/mcp` is empty."""
 
     @classmethod
-    def of(cls, settings: UpstreamSettings, secrets: Collection[str] = (), mount: str = "") -> Self:
-        return cls(settings.command, settings.env, settings.cwd, frozenset(secrets), mount)
+    def of(cls, settings: UpstreamSettings, mount: str = "") -> Self:
+        return cls(settings.command, settings.env, settings.cwd, mount)
 
     @property
     def label(self) -> str:
@@ -69,13 +68,7 @@ class Command:
 
     def environment(self) -> dict[str, str]:
         spelt = str.upper if sys.platform == "win32" else str  # Windows ignores the case of names.
-        withheld = set(map(spelt, self.withheld))
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in withheld and not name.upper().startswith("ERAGATE_")
-        }
-        return inherited | {spelt(name): value for name, value in self.env.items()}
+        return SECRETS.inherited() | {spelt(name): value for name, value in self.env.items()}
 
 
 async def start_child(command: Command, limit: int, take: TakeMessage, lose: LoseAnswer) -> "ChildProcess":

@@ -17,6 +17,7 @@ from yarl import URL
 
 from gateway.aiohttp_internals import RepeatedPost
 from gateway.settings.models import CannotRun, Limits, UpstreamSettings
+from gateway.settings.secrets import SECRETS
 from gateway.upstream.identity import AUTHORIZATION, Identity, RenewableToken, Renewal
 from gateway.upstream.proxies import proxy_for
 from gateway.upstream.rejections import read_rejection
@@ -130,6 +131,8 @@ class Connection:
             raise NotSent("The gateway is shutting down")
         if self.sign_in and self.sign_in.authorization:
             headers = {**headers, AUTHORIZATION: self.sign_in.authorization}
+        if self.sign_in:
+            SECRETS.note_renewed(self.url, headers.get(AUTHORIZATION, ""))
         try:
             if method == "POST" and body and len(body) <= ONE_WRITE_BYTES and self._proxy is None:
                 if self._post is None or self._post.target is not self._moved_to:
@@ -145,7 +148,7 @@ class Connection:
             raise self._fault(problem) from None
         if response.status in (401, 403):
             challenge, sent = _challenge_in(response), headers.get(AUTHORIZATION)
-            rejection = await read_rejection(response, challenge, sent, self._identity.secrets())
+            rejection = await read_rejection(response, challenge, sent, self._identity.secrets_in(headers))
             renewal = renewal or Renewal()
             if renewed := await self._identity.renewed(rejection, renewal):
                 return await self.send(method, {**headers, AUTHORIZATION: renewed}, body, renewal)
@@ -249,7 +252,8 @@ def no_response_fault(response: aiohttp.ClientResponse, what: str = "no JSON-RPC
     """The fault for an HTTP response that holds no answer."""
     status = response.status
     if 300 <= status < 400:
-        target = response.headers.get("Location", "").partition("?")[0][:200]  # A query may hold a secret.
+        location = response.headers.get("Location", "").partition("?")[0]  # A query may hold a secret.
+        target = SECRETS.scrub(location)[:200]
         what = f"a redirect to {target!a}, which is not followed: give the final URL"
     elif status in (404, 405):
         what += " (check the path of its URL, which is usually /mcp)"

@@ -1,5 +1,6 @@
 """What a server learns about who is calling: a token, a principal, and the headers on its allow list."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -8,6 +9,7 @@ from typing import Protocol
 from gateway.protocol.envelope import TRACE_KEYS
 from gateway.protocol.headers import encode_value
 from gateway.settings.models import CannotRun, UpstreamSettings, read_secret
+from gateway.settings.secrets import SECRETS
 from gateway.upstream.rejections import Denial, Rejection
 from gateway.upstream.seam import Caller, Challenge, NotSent, UpstreamFault
 
@@ -50,7 +52,9 @@ class Identity:
         self._sign_in = sign_in
         self._token_file = settings.token_file if settings.token_env is None else None
         self._own = _own_headers(settings)
-        self._secret_headers = [name.title() for name in settings.headers_env]
+        self._has_secret_header = bool(settings.headers_env) or any(
+            SECRETS.scrub(value) != value for name, value in self._own.items() if name != AUTHORIZATION
+        )
         self._passes_token = settings.identity == "caller" or (
             settings.identity == "header" and not (verified or sign_in or AUTHORIZATION in self._own)
         )
@@ -76,8 +80,9 @@ class Identity:
             headers[self._principal_header] = encode_value(caller.principal)
         return headers
 
-    def secrets(self) -> list[str]:
-        return [self._own.get(name, "") for name in self._secret_headers]
+    def secrets_in(self, headers: Mapping[str, str]) -> list[str]:
+        """The values in a request's headers that may be credentials: the gateway's own, or the caller's."""
+        return [headers[name] for name in (AUTHORIZATION, *self._own, *self._forwarded) if name in headers]
 
     async def renewed(self, rejection: Rejection, renewal: Renewal) -> str | None:
         """Another authorization of the gateway's own, with which to send the request again."""
@@ -97,13 +102,13 @@ class Identity:
         status, challenge = rejection.status, rejection.challenge
         if status == 403 and challenge is None:
             return Denial(rejection)
-        if self._passes_token and (rejection.sent or challenge or not self._secret_headers):
+        if self._passes_token and (rejection.sent or challenge or not self._has_secret_header):
             reason = "refused the caller's credentials"
             if not rejection.sent:
                 reason = "wants credentials, and the caller sent no token"
             return Challenge(status, challenge, f"The server {reason} (HTTP {status}){rejection.quoted}")
         reason = "refused the gateway's own credentials"
-        if not (rejection.sent or self._secret_headers):
+        if not (rejection.sent or self._has_secret_header):
             reason = "wants credentials, and the gateway sent no token"
         return NotSent(f"The server {reason} (HTTP {status}){rejection.quoted}", status)
 

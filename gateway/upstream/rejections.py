@@ -1,4 +1,4 @@
-"""A server's 401 or 403, and what it said with it."""
+"""A server's 401 or 403 and what it said with it, and the secrets that any of its failures may quote."""
 
 import asyncio
 import json
@@ -8,9 +8,13 @@ from contextlib import suppress
 from typing import NamedTuple
 
 import aiohttp
+from msgspec import Raw
+from msgspec.structs import replace
 
 from gateway.protocol.errors import Error
+from gateway.protocol.jsonrpc import Message
 from gateway.protocol.reading import Malformed, decode
+from gateway.settings.secrets import SECRETS, SHORTEST_SECRET
 from gateway.upstream.seam import Challenge
 
 BODY_BYTES = 16384
@@ -18,7 +22,7 @@ BODY_SECONDS = 2
 QUOTED_CHARACTERS = 300
 
 _DESCRIPTION = re.compile(r'\berror_description\s*=\s*"([^"]*)"')
-_SHORTEST_SECRET = 6
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _QUOTE_MARK = ". The server said: "
 
 
@@ -56,7 +60,7 @@ class Denial(Challenge):
 async def read_rejection(
     reply: aiohttp.ClientResponse, challenge: str | None, sent: str | None, secrets: Iterable[str]
 ) -> Rejection:
-    """Read a 401 or 403. Neither `sent` nor `secrets`, the other secret headers, come back in its words."""
+    """Read a 401 or 403. Neither `secrets`, its request's headers, nor any known one comes back in it."""
     body = b""
     try:
         with suppress(TimeoutError, aiohttp.ClientError, aiohttp.http.HttpProcessingError):
@@ -71,12 +75,31 @@ async def read_rejection(
     error = None
     with suppress(Malformed):
         error = decode(body).error
-    for value in (sent or "", *secrets):
-        secret = value.rpartition(" ")[2]
-        if len(secret) >= _SHORTEST_SECRET and (secret in text or secret in words):
+    for secret in (*(value.rpartition(" ")[2] for value in secrets), *SECRETS.values):
+        if len(secret) >= SHORTEST_SECRET and (secret in text or secret in words):
             words, error = words.replace(secret, "..."), None
     words = " ".join("".join(c if c.isprintable() else " " for c in words).split())
-    return Rejection(reply.status, challenge, sent, words[:QUOTED_CHARACTERS], error)
+    return Rejection(
+        reply.status, challenge and SECRETS.scrub(challenge), sent, words[:QUOTED_CHARACTERS], error
+    )
+
+
+def without_secrets(message: Message) -> Message:
+    """A server's message. If it tells of a failure, the secrets that it quotes are taken out."""
+    if not SECRETS.values:
+        return message
+    if error := message.error:
+        data = _scrubbed(error.data) if isinstance(error.data, Raw) else error.data
+        return replace(message, error=Error(error.code, SECRETS.scrub(error.message), data))
+    if (result := message.result) and "isError" in result and bytes(result["isError"]) == b"true":
+        return replace(message, result={name: _scrubbed(value) for name, value in result.items()})
+    return message
+
+
+def _scrubbed(value: Raw) -> Raw:
+    if SECRETS.scrub(text := bytes(value).decode(errors="replace")) == text:
+        return value
+    return Raw(_JSON_STRING.sub(lambda it: json.dumps(SECRETS.scrub(json.loads(it[0]))), text).encode())
 
 
 def _reason_in(body: str, content_type: str) -> str:

@@ -189,7 +189,7 @@ def test_the_top_levels_roots_and_ask_are_each_mounts_defaults():
     }
     mount = LegacySettings.model_validate(table).mounts()["a"]
     assert (mount.roots.allow, mount.roots.fallback) == (("/srv",), ("/work/a",))
-    assert (mount.ask.mode, mount.ask.hold_seconds, mount.secret_variables()) == ("link", 1, {"TOP"})
+    assert (mount.ask.mode, mount.ask.hold_seconds) == ("link", 1)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from gateway.upstream.http import HttpUpstream
 from gateway.upstream.stdio import StdioUpstream
 
 
-def open_server(settings, limits, verified, secrets=()):
-    """Nothing connects or starts before the first request. `secrets` are variables kept from a child."""
+def open_server(settings, limits, verified):
+    """Nothing connects or starts before the first request."""
     if settings.command:
-        return StdioUpstream(Command.of(settings, secrets), limits, shared=True)
+        return StdioUpstream(Command.of(settings), limits, shared=True)
     return HttpUpstream(Connection(settings, limits, verified), limits)

@@ -30,6 +30,7 @@ from gateway.compare.study import study
 from gateway.protocol.envelope import MODERN_VERSION
 from gateway.protocol.jsonrpc import encode
 from gateway.settings.models import CannotRun, HeaderName, Notes, UpstreamSettings, check_url, read_secret
+from gateway.settings.secrets import SECRETS
 from gateway.upstream.child import Command
 
 VERSIONS = (*REVISIONS, MODERN_VERSION)
@@ -159,7 +160,8 @@ async def _target(stack: AsyncExitStack, url: str | None, options: ArmOptions) -
     if "Authorization" not in headers and (signed_in := await stored_authorization(url)):
         headers["Authorization"] = signed_in
     # A URL's query may hold a key, and reports are passed around.
-    return ArmTarget(urlsplit(url)._replace(query="").geturl(), url, options.version, headers)
+    SECRETS.note_written([("", url)])
+    return ArmTarget(SECRETS.scrub(urlsplit(url)._replace(query="").geturl()), url, options.version, headers)
 
 
 def _command(label: str, line: str, asked: ComparisonOptions) -> Command:
@@ -174,8 +176,11 @@ def _command(label: str, line: str, asked: ComparisonOptions) -> Command:
     except ValueError as problem:
         raise CannotRun(f"--{label.lower()}-command: {problem}") from None
     arms = asked.a, asked.b
-    secrets = {entry.partition(":")[2].strip() for arm in arms for entry in arm.header_env}
-    return Command(argv, withheld=frozenset(secrets | {arm.token_env for arm in arms if arm.token_env}))
+    for arm in arms:
+        for variable in (arm.token_env, *(entry.partition(":")[2].strip() for entry in arm.header_env)):
+            SECRETS.note_variable(variable or "")
+    SECRETS.note_arguments(argv)
+    return Command(argv)
 
 
 async def _command_target(
@@ -186,7 +191,7 @@ async def _command_target(
     try:
         is_legacy = options.version is None and await probe_child(command, asked.seconds) == "legacy"
     except CannotRun as problem:
-        raise CannotRun(f"Arm {label} ({description}), connecting: {problem}") from None
+        raise CannotRun(f"Arm {label} ({description}), connecting: {SECRETS.scrub(str(problem))}") from None
     return ArmTarget(description, "", options.version, {}, partial(ChildWire, command), is_legacy)
 
 

@@ -8,7 +8,8 @@ from pydantic import ValidationError
 
 from adapters.legacy.settings import LegacySettings, MountSettings
 from gateway.settings.loading import Table, describe_mistakes, load_settings
-from gateway.settings.models import CannotRun, UpstreamSettings
+from gateway.settings.models import CannotRun, ToolFilter, UpstreamSettings
+from gateway.settings.secrets import SECRETS
 
 log = logging.getLogger("eragate")
 
@@ -42,7 +43,7 @@ def read_served(config: Path | None, flags: Table, lift: bool = False) -> Served
     `lift` sets that key on every upstream.
     """
     settings = load_settings(LegacySettings, config, flags)
-    served, listed = Served(settings, [], {}, {}), {}
+    served, listed, variables = Served(settings, [], {}, {}), {}, {}
     if settings.servers_file:
         from gateway.settings.servers_file import read_servers_file
 
@@ -50,6 +51,7 @@ def read_served(config: Path | None, flags: Table, lift: bool = False) -> Served
             settings.servers_file, [settings.listen, *filter(None, [settings.http.public_url])]
         )
         served, listed = Served(settings, file.warnings, file.skipped, file.failed), file.servers
+        variables = file.variables
     servers = {}
     for name in {**listed, **settings.servers}:
         own = settings.servers.get(name)
@@ -57,8 +59,7 @@ def read_served(config: Path | None, flags: Table, lift: bool = False) -> Served
             servers[name] = own
         elif name in listed:
             try:
-                added = own.model_dump(exclude_unset=True) if own else {}
-                servers[name] = MountSettings.model_validate(listed[name] | added)
+                servers[name] = _mount_of(listed[name], variables[name], own)
             except ValidationError as invalid:
                 served.failed[name] = describe_mistakes(MountSettings, invalid)
         elif served.skipped or served.failed:
@@ -75,6 +76,17 @@ def read_served(config: Path | None, flags: Table, lift: bool = False) -> Served
             for name, mount in servers.items()
         }
     return served._replace(settings=settings.model_copy(update={"servers": servers, "upstreams": upstreams}))
+
+
+def _mount_of(entry: Table, variables: set[str], own: MountSettings | None) -> MountSettings:
+    keys = entry | (own.model_dump(exclude_unset=True) if own else {})
+    if "command" in keys and (returned := SECRETS.returned(variables)):
+        keys["env"] = returned | keys.get("env", {})
+    mount = MountSettings.model_validate(keys)
+    if own and "tools" in entry:
+        tools = own.tools.within(ToolFilter.model_validate(entry["tools"]))
+        return mount.model_copy(update={"tools": tools})
+    return mount
 
 
 def _lifted(upstreams: dict[str, UpstreamSettings]) -> dict[str, UpstreamSettings]:

@@ -86,7 +86,7 @@ class Server:
         if not isinstance(source, UpstreamSettings):
             self.bare, reached_by = source, [source]
         elif source.command:
-            self.location = command = Command.of(source, settings.secret_variables(), mount)
+            self.location = command = Command.of(source, mount)
             self.bare = self._opened = StdioUpstream(command, limits, is_shared)
             self.children = Children(command, limits.message_bytes)
             self.legacy_link = HeldLink(self.children.open, limits, limits.children)

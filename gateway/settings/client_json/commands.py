@@ -31,6 +31,7 @@ class McpRemote:
 
     url: str = ""
     headers: list[str] = field(default_factory=list)
+    ignored_tools: list[str] = field(default_factory=list)
     other_flags: list[str] = field(default_factory=list)
 
 
@@ -61,6 +62,8 @@ def as_mcp_remote(command: list[str]) -> McpRemote | None:
             value = next(arguments, "")
         if flag == "--header":
             remote.headers.append(value)
+        elif flag == "--ignore-tool":
+            remote.ignored_tools.append(value)
         elif flag not in {*_HARMLESS_FLAGS, "--", *remote.other_flags}:
             remote.other_flags.append(flag)
     if not remote.url:

@@ -8,40 +8,38 @@ from collections.abc import Iterable
 from typing import Any
 
 from gateway.settings.client_json.commands import McpRemote, as_mcp_remote, launches_gateway, split_line
+from gateway.settings.client_json.limits import ClientLimits, Skipped, at
 from gateway.settings.client_json.syntax import BACKSLASH_HINT, read_text
+from gateway.settings.client_json.tools import FILTER_KEYS, ToolLimits
 from gateway.settings.client_json.variables import SURELY_A_VARIABLE, Variables
 from gateway.settings.models import HEADER_NAME, CannotRun, check_url
 
 _URL_KEYS = ("httpUrl", "serverUrl", "url")
 LOCATION_KEYS = (*_URL_KEYS, "command")
 
-# Keys and mcp-remote flags with which a client hides tools or confines a server.
-_ALLOW_LISTS = {"includeTools", "enabledTools", "allowedTools", "tools"}
-_LIMITS = {*_ALLOW_LISTS, "excludeTools", "disabledTools", "sandbox", "sandboxEnabled", "--ignore-tool"}
+_NO_SANDBOX = "{} asks for a sandbox, and the gateway has none. Remove that key to run it unconfined"
 
 # "C:\new\tools" is valid JSON, with a line feed and a tab in it.
 _ESCAPED_PATH = re.compile(r"(?:[A-Za-z]:|\.\.?)(?:\\.*)?[\b\f\n\r\t]")
 
 
-class Skipped(Exception):
-    """An entry that is rightly not served. The message says why."""
-
-
-def say_ignored(keys: Iterable[str], widens: bool = False) -> str:
+def say_ignored(keys: Iterable[str]) -> str:
     """The end of a warning about keys that the gateway does not honour."""
     names = [repr(key) for key in keys]
-    text = f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} ignored"
-    return text + (", which widens access: the gateway enforces no such limit." if widens else ".")
+    return f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} ignored."
 
 
 class EntryReader:
     """Reads one entry, once. Each key is taken as it is honoured, so what is left gets a warning."""
 
-    def __init__(self, entry: Any, variables: Variables) -> None:
+    def __init__(self, entry: Any, variables: Variables, limits: ClientLimits, name: str) -> None:
         if not isinstance(entry, dict):
             raise CannotRun("It should be an object with a command or a url")
         self._unread = {key: value for key, value in entry.items() if value is not None}
         self._variables = variables
+        self._limits = limits
+        self._name = name
+        self._ignored_tools: list[str] = []
         self.warnings: list[str] = []
 
     def read(self) -> dict[str, Any]:
@@ -57,8 +55,29 @@ class EntryReader:
             upstream = self._from_command()
         else:
             raise CannotRun("It has no command and no url")
-        self._warn_of([key for key, value in self._unread.items() if _has_effect(key, value)])
+        self._refuse_sandbox("command" in upstream)
+        upstream["tools"] = self._tools().as_keys()
+        self._warn_of([key for key, value in self._unread.items() if value])
         return {key: value for key, value in upstream.items() if value}
+
+    def _refuse_sandbox(self, is_command: bool) -> None:
+        own = {key: self._unread.pop(key) for key in ("sandboxEnabled", "sandbox") if key in self._unread}
+        if own.get("sandboxEnabled") is False:
+            return
+        for key, value in own.items():
+            if value and at(value, "enabled") is not False:
+                raise CannotRun(_NO_SANDBOX.format(key))
+        if is_command and self._limits.wants_sandbox:
+            raise CannotRun(_NO_SANDBOX.format("The client's setting 'sandbox'"))
+
+    def _tools(self) -> ToolLimits:
+        tools = self._limits.tools_of(self._name)
+        for key in FILTER_KEYS:
+            if key in self._unread:
+                tools.add_list(key, self._unread.pop(key))
+        for pattern in self._ignored_tools:
+            tools.add_ignored(pattern)
+        return tools
 
     def _from_url(self, key: str) -> dict[str, Any]:
         url = self._variables.expand(_text(self._unread.pop(key), key))
@@ -87,6 +106,7 @@ class EntryReader:
         headers = [expand(header).partition(":") for header in remote.headers]
         if not all(colon for _, colon, _ in headers):
             raise CannotRun("A --header of mcp-remote should be NAME:VALUE")
+        self._ignored_tools = [*map(expand, remote.ignored_tools)]
         words = set(re.findall(r"\w+", " ".join([remote.url, *remote.headers])))
         self._warn_of([*remote.other_flags, *(f"env.{name}" for name in env if name not in words)])
         if not headers:
@@ -147,14 +167,8 @@ class EntryReader:
         return value
 
     def _warn_of(self, keys: list[str]) -> None:
-        for widens in (True, False):
-            if chosen := [key for key in keys if (key in _LIMITS) == widens]:
-                self.warnings.append(say_ignored(chosen, widens))
-
-
-def _has_effect(key: str, value: Any) -> bool:
-    """Whether ignoring a key deserves a warning. Of empty values, only a list of allowed tools does."""
-    return value != ["*"] if key in _ALLOW_LISTS else bool(value)
+        if keys:
+            self.warnings.append(say_ignored(keys))
 
 
 def _text(value: Any, key: str) -> str:

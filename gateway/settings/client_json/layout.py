@@ -6,14 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from gateway.settings.client_json.entry import LOCATION_KEYS, say_ignored
+from gateway.settings.client_json.limits import ClientLimits, Table, as_table, read_limits
 from gateway.settings.client_json.variables import Variables
 from gateway.settings.models import CannotRun
 
-Table = dict[str, Any]
-
 _CLIENT_FOLDERS = {".vscode", ".cursor", ".gemini", ".opencode", ".windsurf", ".claude"}
-# Top-level keys that limit servers or their tools: VS Code's, Gemini CLI's and opencode's.
-_LIMITS = ("sandbox", "excludeTools", "tools", "permission")
 
 
 @dataclass(repr=False)
@@ -21,14 +18,16 @@ class ServerListing:
     """The entries of one file by name, as they are written."""
 
     variables: Variables
+    limits: ClientLimits
     entries: Table = field(default_factory=dict)
-    turned_off: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    unserved: list[Any] = field(default_factory=list)
+    """The entries of other projects, whose secrets are in the same environment."""
 
 
 def list_servers(document: Any, file: Path) -> ServerListing:
-    document = _table(document)
-    mcp = _table(document.get("mcp"))
+    document = as_table(document)
+    mcp = as_table(document.get("mcp"))
     tables = _server_tables(document, file)
     if not tables and "projects" not in document:
         raise CannotRun(f'{file} lists no servers: it has no "mcpServers", "servers" or "mcp" object')
@@ -38,21 +37,19 @@ def list_servers(document: Any, file: Path) -> ServerListing:
     for table in tables:
         warnings += [f"{name!r} is listed twice; the last one counts." for name in table if name in entries]
         entries |= {name: entry for name, entry in table.items() if not _is_comment(name, entry)}
-    if limits := [key for key in _LIMITS if document.get(key) and key not in entries]:
-        warnings.append(f"The file's {say_ignored(limits, widens=True)}")
     if isinstance(mcp.get("serverCommand"), str):
         warnings.append(f"The file's {say_ignored(['mcp.serverCommand'])}")
 
-    from_gemini = file.parent.name == ".gemini" or any("httpUrl" in _table(e) for e in entries.values())
+    from_gemini = file.parent.name == ".gemini" or any("httpUrl" in as_table(e) for e in entries.values())
+    from_gemini |= any(isinstance(mcp.get(key), list) for key in ("allowed", "excluded"))
     variables = Variables(
         file.parent,
         _project_folder(file),
-        bare_names=from_gemini or any(isinstance(mcp.get(key), list) for key in ("allowed", "excluded")),
+        bare_names=from_gemini,
         bare_braces=bool(mcp) and "mcpServers" not in document,
     )
-    listing = ServerListing(variables, entries, warnings=warnings)
-    _add_claude_code_project(listing, _table(document.get("projects")))
-    _apply_gemini_lists(listing, document, mcp)
+    listing = ServerListing(variables, read_limits(document, file, from_gemini), entries, warnings)
+    _add_claude_code_project(listing, as_table(document.get("projects")))
     return listing
 
 
@@ -86,38 +83,18 @@ def _project_folder(file: Path) -> Path | None:
 def _add_claude_code_project(listing: ServerListing, projects: Table) -> None:
     """~/.claude.json has servers for each project folder. Those of the current folder count."""
     for folder, project in projects.items():
-        servers = _table(_table(project).get("mcpServers"))
+        servers = as_table(as_table(project).get("mcpServers"))
         if Path(folder) == Path.cwd():
             listing.entries |= servers
-            for name in _names(_table(project).get("disabledMcpServers")):
-                listing.turned_off[name] = "disabledMcpServers names it"
         elif servers:
+            listing.unserved += servers.values()
             names = ", ".join(map(repr, servers))
             listing.warnings.append(f"Start eragate in {folder!r} to serve that project's {names}.")
 
 
-def _apply_gemini_lists(listing: ServerListing, document: Table, mcp: Table) -> None:
-    # The second key of each pair is the older spelling. An empty list of allowed servers allows all.
-    allowed = _names(mcp.get("allowed", document.get("allowMCPServers")))
-    excluded = _names(mcp.get("excluded", document.get("excludeMCPServers")))
-    for name in listing.entries:
-        if name in excluded:
-            listing.turned_off[name] = "mcp.excluded names it"
-        elif allowed and name not in allowed:
-            listing.turned_off[name] = "mcp.allowed does not name it"
-
-
 def _is_entry(value: Any) -> bool:
-    return any(isinstance(_table(value).get(key), str | list) for key in LOCATION_KEYS)
+    return any(isinstance(as_table(value).get(key), str | list) for key in LOCATION_KEYS)
 
 
 def _is_comment(name: str, value: Any) -> bool:
     return name.startswith(("//", "#", "_", "$")) and isinstance(value, str)
-
-
-def _table(value: Any) -> Table:
-    return value if isinstance(value, dict) else {}
-
-
-def _names(value: Any) -> list[str]:
-    return [name for name in (value if isinstance(value, list) else [value]) if isinstance(name, str)]

@@ -1,5 +1,6 @@
 """Fills in the variables of a client's file, and finds the files and folders that it names."""
 
+import json
 import os
 import re
 from collections import ChainMap
@@ -23,6 +24,13 @@ _ENVIRONMENT = re.compile(r"(?:env:)?(?P<name>[A-Za-z_][\w()]*)(?::-(?P<default>
 _PROJECT_NAMES = ("workspaceFolder", "workspaceRoot", "workspaceFolderBasename", "CLAUDE_PROJECT_DIR")
 # A password may hold a dollar sign. Only a word in capitals is surely a variable, and safe to name.
 SURELY_A_VARIABLE = re.compile(r"(?<![^\s=:/])\$[A-Z_][A-Z0-9_]+\b")
+# Besides references, the variables that a shell or `docker run -e NAME` will look up.
+_USE = re.compile(r'(?:\$\{?(?:env:)?|\{env:|"(?:-e|--env)", "(?=\w+"))(\w+)')
+
+
+def used_in(entry: object) -> set[str]:
+    """The names of the variables that an entry uses, even one that is turned off or broken."""
+    return set(_USE.findall(json.dumps(entry)))
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,7 +9,7 @@ import pytest
 from filelock import FileLock
 
 from gateway.compare.arm import Arm, ArmTarget
-from gateway.compare.recording import CALL_BYTES, CallRecorder
+from gateway.compare.recording import CALL_BYTES, LIST_BYTES, CallRecorder
 from gateway.compare.recording_file import FILE_BYTES, STEPS, STEPS_A_TOOL
 from gateway.compare.scenario import Step, read_scenario
 from gateway.compare.study import study
@@ -20,6 +20,7 @@ from gateway.upstream.seam import Caller, Request, ignore
 from tests.support.peers import ROOT
 from tests.support.scripted import ROOTS, ScriptedServer, form, sampling, text, tool
 from tests.support.upstreams import open_server
+from tests.support.waiting import eventually
 
 READ_ONLY = {"annotations": {"readOnlyHint": True}}
 TOOLS = [tool("find", code={"type": "string", "format": "password"}) | READ_ONLY, tool("order")]
@@ -152,6 +153,48 @@ async def test_an_argument_like_a_credential_is_left_out_and_its_step_is_off(fil
     assert not any(secret in file.read_text() for secret in ("hunter2", "2222", "own-token"))
 
 
+@pytest.mark.parametrize("pages", [[], [[tool("find")], [tool("find"), tool("x" * LIST_BYTES)]]])
+async def test_no_value_is_written_before_its_schema_is_known(file, pages):
+    recorder = CallRecorder(file)
+    for tools in pages:
+        recorder.record_tools("shop", fields(tools=tools))
+    call(recorder, code="hunter2", digits=2222)
+    await recorder.close()
+    [step] = read_scenario(file).steps
+    assert (step.enabled, step.arguments) == (False, {"code": "REDACTED", "digits": "REDACTED"})
+    assert "had not seen the tool listed" in file.read_text()
+
+
+async def test_a_call_is_recorded_whole_once_its_tool_has_been_listed(file):
+    recorder = CallRecorder(file)
+    call(recorder, q="kept")
+    await eventually(lambda: "REDACTED" in file.read_text(), "the first step")
+    recorder.record_tools("shop", fields(tools=TOOLS))
+    call(recorder, q="kept")
+    await recorder.close()
+    assert read_scenario(file).steps[-1] == Step(tool="find", arguments={"q": "kept"})
+
+
+PASSWORD = {"type": "string", "format": "password"}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": {"a": {"properties": {"b": {"items": PASSWORD}}}}},
+        {"properties": {"a": {"oneOf": [{"$ref": "#/$defs/A"}]}}, "$defs": {"A": {"writeOnly": True}}},
+        {"allOf": [{"properties": {"a": PASSWORD}}]},
+        {"additionalProperties": PASSWORD},
+        {"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"a": PASSWORD, "next": {"$ref": "#"}}}}},
+    ],
+)
+async def test_a_password_is_found_wherever_the_schema_marks_it(file, schema):
+    async with recording(file) as recorder:
+        recorder.record_tools("shop", fields(tools=[{"name": "find", "inputSchema": schema}]))
+        call(recorder, a={"b": ["hunter2"]})
+    assert read_scenario(file).steps[0].arguments == {"a": "REDACTED"}
+
+
 async def test_ordinary_arguments_are_not_taken_for_credentials(file):
     arguments = {"max_tokens": 5, "token_limit": 9, "author": "Ada", "key": "a", "q": "Basic password rules"}
     async with recording(file) as recorder:
@@ -178,6 +221,7 @@ async def test_a_credential_typed_into_a_form_is_left_out(file, question, name):
 async def test_only_the_server_that_marks_a_tool_read_only_switches_its_step_on(file):
     async with recording(file) as recorder:
         call(recorder, q=1)
+        recorder.record_tools("other", fields(tools=[tool("find")]))
         recorder.record_call("other", fields(name="find", arguments={"q": 2}))
         call(recorder, "order")
     assert [step.enabled for step in read_scenario(file).steps] == [True, "if read-only", "if read-only"]

@@ -344,17 +344,13 @@ def test_the_gateways_neighbours_are_served(one, url):
 
 def test_keys_that_are_not_honoured_are_named(read):
     servers = {
-        "a": {**LOCAL, "excludeTools": ["rm"], "includeTools": [], "timeout": 5, "env": {"X": None}},
+        "a": {**LOCAL, "autoApprove": ["rm"], "timeout": 5, "env": {"X": None}},
         "b": {**command(f"npx mcp-remote {URL} --ignore-tool rm --resource hunter2"), "env": {"CA": SECRET}},
         "c": {"url": URL, "headers": {"Key": "$TOKEN"}, "oauth": {"clientSecret": SECRET}, "tools": ["*"]},
     }
-    widens = "ignored, which widens access: the gateway enforces no such limit."
-    assert read({"servers": servers, "sandbox": {"network": {}}}).warnings == [
-        f"The file's 'sandbox' is {widens}",
+    assert read({"servers": servers}).warnings == [
         "Server 'a': 'env.X' is ignored.",
-        f"Server 'a': 'excludeTools', 'includeTools' are {widens}",
-        "Server 'a': 'timeout' is ignored.",
-        f"Server 'b': '--ignore-tool' is {widens}",
+        "Server 'a': 'autoApprove', 'timeout' are ignored.",
         "Server 'b': '--resource', 'env.CA' are ignored.",
         "Server 'b': its URL is used without mcp-remote, and so without mcp-remote's sign-in.",
         "Server 'c': 'headers.Key' is passed on as written; for a variable, write ${NAME}.",

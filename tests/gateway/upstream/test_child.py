@@ -24,8 +24,8 @@ PUPPET = (sys.executable, "-S", str(Path(__file__).with_name("puppet.py")))
 
 
 @asynccontextmanager
-async def opened(*command, secrets=(), **settings):
-    upstream = open_server(UpstreamSettings(command=command, **settings), Limits(), False, secrets)
+async def opened(*command, **settings):
+    upstream = open_server(UpstreamSettings(command=command, **settings), Limits(), False)
     try:
         async with expecting("every call to end"):
             yield upstream
@@ -55,7 +55,7 @@ def test_env_is_added_and_may_hand_over_what_is_withheld(monkeypatch):
     for name in ("KEPT", "CHANGED", "TOKEN"):
         monkeypatch.setenv(name, "inherited")
     given = {"CHANGED": "given", "TOKEN": "given", "ERAGATE_STORE": "given"}
-    environment = ask(*PUPPET, tell=["environment"], env=given, secrets={"TOKEN"})["environment"]
+    environment = ask(*PUPPET, tell=["environment"], env=given, token_env="TOKEN")["environment"]
     assert environment.items() >= {"KEPT": "inherited", **given}.items()
 
 

@@ -12,7 +12,7 @@ from msgspec import Raw
 
 from gateway.backoff import Backoff
 from gateway.protocol.envelope import ACKNOWLEDGED, LISTEN, LOG_LEVEL, SUBSCRIPTION_ID
-from gateway.settings.models import Limits
+from gateway.settings.models import Auth, Limits
 from gateway.upstream import child, stdio
 from gateway.upstream.child import Command
 from gateway.upstream.child_output import LineSplitter
@@ -29,10 +29,8 @@ LOG = {"method": "notifications/message", "params": {"level": "info", "data": "h
 
 @pytest.fixture
 def launch(closers):
-    def launch(command=PUPPET, shared=True, secrets=(), env=None, cwd=None, **limits):
-        upstream = StdioUpstream(
-            Command(command, env or {}, cwd, frozenset(secrets)), Limits(**limits), shared
-        )
+    def launch(command=PUPPET, shared=True, env=None, cwd=None, **limits):
+        upstream = StdioUpstream(Command(command, env or {}, cwd), Limits(**limits), shared)
         closers.push_async_callback(upstream.close)
         return upstream
 
@@ -273,7 +271,8 @@ async def test_the_child_inherits_its_own_credentials_but_not_the_gateways(launc
     names = ["CHILD_KEY", "ALICE_TOKEN", "ERAGATE_STORE"]
     for name in names:
         monkeypatch.setenv(name, "secret")
-    inherited = (await answer(launch(secrets={"ALICE_TOKEN"}), tell=["environment"]))["environment"]
+    Auth(mode="tokens", tokens_env={"alice": "ALICE_TOKEN"})
+    inherited = (await answer(launch(), tell=["environment"]))["environment"]
     assert [name for name in names if name in inherited] == ["CHILD_KEY"]
 
 

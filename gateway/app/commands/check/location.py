@@ -6,6 +6,7 @@ from itertools import dropwhile, groupby
 from pathlib import Path
 
 from gateway.settings.models import UpstreamSettings
+from gateway.settings.secrets import SECRETS
 
 _HIDDEN = "..."
 _LAUNCHER = re.compile(r"python[\d.]*|py|node|npx|bunx?|uvx?|pipx")
@@ -20,13 +21,13 @@ def location_of(upstream: UpstreamSettings) -> str:
     Those are the names of files and folders, and what a launcher such as python or npx is to run.
     """
     if upstream.url:
-        return upstream.url.partition("?")[0]
+        return SECRETS.scrub(upstream.url.partition("?")[0])
     program, *arguments = upstream.command
     launched = _launched_words(program, arguments)
     words = [program, *launched]
     for is_path, run in groupby(arguments[len(launched) :], lambda it: _is_path(it, upstream.cwd)):
         words += run if is_path else [_HIDDEN]
-    return " ".join(words)
+    return SECRETS.scrub(" ".join(words))
 
 
 def _launched_words(program: str, arguments: list[str]) -> list[str]:

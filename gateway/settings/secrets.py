@@ -1,0 +1,153 @@
+"""The secrets that this process knows of, to keep them from what it starts and from what it writes."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable
+from itertools import pairwise
+from typing import Any
+from urllib.parse import parse_qsl, quote, unquote
+
+REDACTED = "REDACTED"
+SHORTEST_SECRET = 6
+"""A shorter one would match ordinary text."""
+
+_OUR_VARIABLE = re.compile(r"_?ERAGATE_", re.IGNORECASE)
+_EVERYONES_VARIABLE = re.compile(
+    r"\w*(?:PATH|_PROXY|_CA_CERTS|_CA_BUNDLE|DISPLAY)|(?:LC|XDG|SSL_CERT)_\w+|HOME|USER(?:NAME)?|LOGNAME"
+    r"|HOSTNAME|LANG(?:UAGE)?|TZ|TERM|SHELL|COMSPEC|PATHEXT|BROWSER|XAUTHORITY|SSH_AUTH_SOCK"
+    r"|DBUS_SESSION_BUS_ADDRESS|DOCKER_HOST",
+    re.IGNORECASE,
+)
+_SECRET_NAME = re.compile(
+    r"(?:key|token|secret|pass(?:word|wd|phrase)?|credentials?|auth(?:orization)?|cookie|(?<![a-z])pat)$",
+    re.IGNORECASE,
+)
+_RANDOM_WORD = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{20,}")
+_URL = re.compile(
+    r"://(?:[^\s/:@]*:(?P<password>[^\s/]+)@)?(?P<host>[^\s/?#]*)(?P<path>[^\s?#]*)\??(?P<query>[^\s#]*)"
+)
+_SCHEME = re.compile(r"^(?:bearer|basic|token|bot|api-?key) +", re.IGNORECASE)
+
+
+class Secrets:
+    """Variables that no child inherits, and values that are never written.
+
+    Neither is forgotten at a reload: a removed server's token is still in the environment, and still valid.
+    """
+
+    def __init__(self) -> None:
+        self._named: frozenset[str] = frozenset()
+        """The variables that `*_env` keys name."""
+        self._referenced: frozenset[str] = frozenset()
+        """The variables that the entries of a servers file use."""
+        self._lasting: frozenset[str] = frozenset()
+        self._renewed: dict[object, tuple[str, str]] = {}
+        self.values: tuple[str, ...] = ()
+        """Each secret in each spelling, longest first. It is replaced whole, so any thread may read it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Unpickled in a worker, it adds to what that process knows."""
+        return _learn, (self._named, self._referenced, self._lasting)
+
+    def note_variable(self, name: str) -> str:
+        """Take a variable that holds a secret, and give its name back."""
+        self._named |= {_spelt(name)}
+        self.note(os.environ.get(name, ""))
+        return name
+
+    def note_references(self, names: Iterable[str], url: str = "") -> None:
+        """Take the variables that one entry uses. Any may be a secret, unless all programs need it."""
+        host = found["host"] if (found := _URL.search(url)) else ""
+        for name in names:
+            value = os.environ.get(name, "")
+            if value and not _EVERYONES_VARIABLE.fullmatch(name) and not _is_folder(value):
+                self._referenced |= {_spelt(name)}
+                if _URL.search(value) or value in host or os.path.exists(value):
+                    self.note_written([(name, value)])
+                else:
+                    self.note(value)
+
+    def note_written(self, pairs: Iterable[tuple[str, str]]) -> None:
+        """Take settings by name, of which only some are secrets: those whose name or shape says so."""
+        for name, value in pairs:
+            if url := _URL.search(value):
+                self.note(url["password"] or "", unquote(url["password"] or ""))
+                self.note_written([*parse_qsl(url["query"]), *(("", it) for it in url["path"].split("/"))])
+            elif (_SECRET_NAME.search(name) or _RANDOM_WORD.fullmatch(value)) and not os.path.exists(value):
+                self.note(value)
+
+    def note_arguments(self, command: Iterable[str]) -> None:
+        """Take the secrets in `--key VALUE`, `--key=VALUE`, `KEY=VALUE` and `Key: VALUE`."""
+        for before, word in pairwise(command):
+            if named := re.fullmatch(r"([\w-]+)(?:=|: *(?!//))(.*)", word, re.DOTALL):
+                self.note_written([(named[1], named[2])])
+            if before.startswith("-") or "://" in word:
+                self.note_written([] if word.startswith("-") else [(before, word)])
+
+    def note(self, *values: str) -> None:
+        if new := {each for value in values for each in _spellings(value)} - self._lasting:
+            self._lasting |= new
+            self._gather()
+
+    def note_renewed(self, source: object, value: str) -> None:
+        """Take a token that replaces an earlier one. Only the last two are kept, so that none pile up."""
+        last, _ = self._renewed.get(source, ("", ""))
+        if value != last:
+            self._renewed[source] = value, last
+            self._gather()
+
+    def scrub(self, text: str) -> str:
+        for value in self.values:
+            text = text.replace(value, REDACTED)
+        return text
+
+    def inherited(self) -> dict[str, str]:
+        """The environment for a process that we start."""
+        withheld = self._named | self._referenced
+        return {
+            name: value
+            for name, value in os.environ.items()
+            if name not in withheld and not _OUR_VARIABLE.match(name)
+        }
+
+    def returned(self, names: Iterable[str]) -> dict[str, str]:
+        """Those of an entry's own variables that are withheld only from other entries."""
+        own = {*map(_spelt, names)} & (self._referenced - self._named)
+        return {name: os.environ[name] for name in own & os.environ.keys() if not _OUR_VARIABLE.match(name)}
+
+    def _gather(self) -> None:
+        renewed = (each for pair in [*self._renewed.values()] for it in pair for each in _spellings(it))
+        self.values = tuple(sorted(self._lasting.union(renewed), key=len, reverse=True))
+
+
+SECRETS = Secrets()
+
+
+def _learn(named: frozenset[str], referenced: frozenset[str], values: frozenset[str]) -> Secrets:
+    SECRETS._named |= named
+    SECRETS._referenced |= referenced
+    SECRETS._lasting |= values
+    SECRETS._gather()
+    return SECRETS
+
+
+def _spellings(value: str) -> set[str]:
+    """A secret as it may be quoted: without its scheme, line by line, and escaped for JSON or a URL."""
+    lines = [_SCHEME.sub("", line.strip()) for line in value.splitlines()]
+    return {
+        spelling
+        for line in lines
+        if len(line) >= SHORTEST_SECRET
+        for escaped in [json.dumps(line)[1:-1]]
+        for spelling in (line, escaped, escaped.replace("/", r"\/"), quote(line, "", errors="replace"))
+    }
+
+
+def _is_folder(value: str) -> bool:
+    return os.path.isabs(value) and os.path.isdir(value)
+
+
+def _spelt(name: str) -> str:
+    return name.upper() if sys.platform == "win32" else name  # Windows ignores the case of names.
