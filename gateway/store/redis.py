@@ -3,6 +3,7 @@
 import asyncio
 import math
 import re
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -23,10 +24,13 @@ from gateway.store.shared import BATCH, FeedEntry, SharedStore, StoreRefused, cl
 
 PREFIX = scripts.PREFIX.encode()
 BLOCK_SECONDS = 1
+INSPECT_SECONDS = 5
+"""How often Redis's settings are read, since they can change while it runs."""
 SHORT_NOTE_BYTES = 64
 """A full Redis still passes on a note this short, such as that of an eviction."""
 
 _FEED = PREFIX + b"feed"
+_IS_SENTINEL = "The store's address is a Sentinel's: give that of the Redis primary"
 
 Command = tuple[bytes | str | int, ...]
 
@@ -39,6 +43,14 @@ class RedisStore(SharedStore[Command]):
         self._pool = _pool(url, password)
         self._redis = Redis(connection_pool=self._pool)
         self._cursor: bytes | None = None
+        self._next_inspection = 0.0
+
+    async def check(self) -> None:
+        """Connect as `start` does, and store nothing. Raises `CannotRun` or `StoreError`."""
+        try:
+            await self._connect()
+        finally:
+            await self._disconnect()
 
     async def load(self, session: str, name: str, after: int | None = None) -> Stored | None:
         first = () if after is None else (clamp(after) + 1,)
@@ -104,6 +116,8 @@ class RedisStore(SharedStore[Command]):
     async def _next_changes(self) -> list[FeedEntry]:
         assert self._cursor
         async with self._round_trip(BLOCK_SECONDS):
+            if time.monotonic() >= self._next_inspection:
+                await self._inspect()
             reply: Any = await self._redis.xread({_FEED: self._cursor}, BATCH, BLOCK_SECONDS * 1000)
         changes = []
         for self._cursor, entry in reply[0][1] if reply else ():
@@ -119,18 +133,33 @@ class RedisStore(SharedStore[Command]):
             try:
                 # PING reveals a missing password. A long command would get only a protocol error.
                 await self._redis.ping()
+                await self._inspect()
                 count, end = await self._redis.execute_command(*self._command(scripts.FEED_END))  # type: ignore[no-untyped-call]
             except (exceptions.AuthenticationError, exceptions.NoPermissionError) as refusal:
                 raise CannotRun(f"Redis refused access; check store_password_env: {refusal}") from None
             except exceptions.ResponseError as refusal:
                 if "compiling script" in str(refusal):
                     raise CannotRun("The store needs Redis 7 or newer, or Valkey") from None
+                if re.search("unknown command .SELECT", str(refusal)):
+                    raise StoreRefused(_IS_SENTINEL) from None
                 if re.search("DB index|cluster|same slot", str(refusal)):
                     raise CannotRun(f"The store needs a database of one Redis primary: {refusal}") from None
                 raise
         # A feed that has grown past the cursor is read on from the cursor, so that no entry is missed.
         if self._cursor is None or _order(end) <= _order(self._cursor):
             self._cursor, self._last_entry = end, int(count)
+
+    async def _inspect(self) -> None:
+        """Refuse a Redis that would lose sessions. This reads INFO, as managed services hide CONFIG."""
+        try:
+            info = await self._redis.info()
+        except exceptions.ResponseError:
+            raise StoreRefused("Redis refuses INFO, which the store needs: give its user +info") from None
+        if "sentinel" in (info.get("redis_mode"), info.get("server_mode")):
+            raise StoreRefused(_IS_SENTINEL)
+        if info.get("maxmemory") and (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+            raise StoreRefused(f"Redis drops live sessions under maxmemory-policy {policy}: set noeviction")
+        self._next_inspection = time.monotonic() + INSPECT_SECONDS
 
     async def _disconnect(self) -> None:
         await self._pool.disconnect()

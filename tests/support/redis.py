@@ -11,6 +11,7 @@ import signal
 import socket
 import tempfile
 from contextlib import asynccontextmanager
+from pathlib import Path
 
 from redis.asyncio import Redis
 
@@ -18,6 +19,8 @@ from tests.support.peers import program
 
 
 class RedisServer:
+    """With the option `--sentinel` it is a Sentinel, which watches nothing."""
+
     def __init__(self, folder, options, password):
         with socket.create_server(("127.0.0.1", 0)) as probe:  # to Redis, port 0 means no TCP
             self.port = probe.getsockname()[1]
@@ -25,6 +28,11 @@ class RedisServer:
         self._password = password
         self._options = ["--bind", "127.0.0.1", "--port", str(self.port), "--dir", folder, "--save", ""]
         self._options += [*options, *(["--requirepass", password] if password else [])]
+        self._ready = b"ready to accept connections"
+        if "--sentinel" in options:
+            (settings := Path(folder, "sentinel.conf")).touch()
+            self._options.insert(0, settings)
+            self._ready = b"sentinel id is"
         self._process = None
 
     async def start(self):
@@ -33,7 +41,7 @@ class RedisServer:
         )
         log = b""
         async with asyncio.timeout(30):
-            while b"ready to accept connections" not in log.lower():
+            while self._ready not in log.lower():
                 line = await self._process.stdout.readline()
                 assert line, f"redis-server did not start:\n{log.decode()}"
                 log += line

@@ -21,7 +21,10 @@ from gateway.background import Usage
 from gateway.front.auth.sites import MCP_PATH, mount_path
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import load
+from gateway.settings.models import CannotRun
+from gateway.store.base import StoreError
 from gateway.store.opening import open_store
+from gateway.store.shared import StoreRefused
 from gateway.upstream.seam import Caller, Challenge, NotSent, Upstream, UpstreamFault
 
 log = logging.getLogger("eragate")
@@ -42,6 +45,7 @@ async def check(served: Served, caller: Caller, report: CheckReport) -> None:
     notes = open_notes(settings.notes.model_copy(update={"db": None})) if settings.fronts_notes else None
     try:
         _validate(served, report, notes)
+        await _check_store(settings, report)
         eras = {
             name: await _check_mount(name, mount, notes, caller, report)
             for name, mount in settings.mounts().items()
@@ -99,14 +103,31 @@ def _validate(served: Served, report: CheckReport, notes: Upstream | None) -> No
         Generation(settings, Surroundings(notes, is_shared=True, sessions=lambda *_: Usage(), desk=desk))
     report.heading("Settings")
     report.line(f"valid; auth.mode is {settings.auth.mode}")
-    if settings.store:
-        report.line("The store is not opened here. A running gateway's /readyz says whether it works.")
     if settings.auth.mode == "jwt":
         report.line("The issuer is not contacted here. A running gateway reads its keys at the first token.")
     for warning in served.warnings:
         report.warning(warning)
     for name, reason in served.failed.items():
         report.problem(f"server {name!r} cannot be served: {reason}")
+
+
+async def _check_store(settings: LegacySettings, report: CheckReport) -> None:
+    if not settings.store:
+        return
+    if "://" not in settings.store:  # Opening a file would make it.
+        report.line("The store is not opened here. A running gateway's /readyz says whether it works.")
+        return
+    from gateway.store.redis import RedisStore
+
+    store = open_store(settings, lambda: settings.limits)
+    assert isinstance(store, RedisStore)
+    try:
+        await store.check()
+        report.line("Redis meets the store's requirements")
+    except (CannotRun, StoreRefused) as problem:
+        report.problem(str(problem))
+    except StoreError as outage:
+        report.warning(f"{outage}, so Redis is not checked. serve stays unready until it answers")
 
 
 async def _check_notes(notes: Upstream, settings: LegacySettings, report: CheckReport) -> str:
