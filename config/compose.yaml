@@ -1,6 +1,6 @@
 # Two replicas on Valkey, behind nginx. In a clone:
 #
-#     (umask 077; for name in CLIENT_TOKEN TASK_KEY REDIS_PASSWORD; do
+#     (umask 077; for name in CLIENT_TOKEN REDIS_PASSWORD; do
 #         echo "$name=$(openssl rand -hex 32)"; done > config/.env)
 #     echo SERVER_URL=http://notes.internal:9000/mcp >> config/.env
 #     docker compose --file config/compose.yaml up --build --wait
@@ -30,9 +30,7 @@ x-replica: &replica
     ERAGATE_HTTP__PUBLIC_URL: ${PUBLIC_URL:-http://127.0.0.1:8080}
     ERAGATE_AUTH__MODE: tokens
     ERAGATE_AUTH__TOKENS_ENV__CLIENT: CLIENT_TOKEN
-    ERAGATE_AUTH__TASK_KEY_ENV: TASK_KEY
     CLIENT_TOKEN: ${CLIENT_TOKEN:?the token that clients will send}
-    TASK_KEY: ${TASK_KEY:?a secret with which the replicas sign task ids}
     REDIS_PASSWORD: &password ${REDIS_PASSWORD:?a password for Valkey}
     SERVER_TOKEN: ${SERVER_TOKEN:-}
   depends_on: [valkey]

@@ -108,6 +108,8 @@ class Core:
             await self.sessions.start()
             if self.sessions.store.shared:
                 await opened.enter_async_context(self.keeper)
+                keys = self.generation.entrance.made_task_keys
+                await opened.enter_async_context(keys.kept_in(self.sessions.store, self._needs_task_keys))
             self._opened = opened.pop_all()
         return self
 
@@ -160,6 +162,10 @@ class Core:
         """Each mount's history, brought up to date with every call that has ended."""
         self.reports.flush()
         return {name: mount.history for name, mount in self.generation.mounts.items()}
+
+    def _needs_task_keys(self) -> bool:
+        auth = self.generation.settings.auth
+        return auth.mode != "forward" and not auth.task_key_env
 
     def _start_generation(self) -> None:
         self._servers.follow(self.generation)

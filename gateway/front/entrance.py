@@ -7,9 +7,9 @@ from gateway.front.auth.discovery import Discovery, open_discovery
 from gateway.front.auth.documents import RESOURCE_METADATA
 from gateway.front.auth.gate import Gate
 from gateway.front.auth.sites import Sites
-from gateway.front.auth.task_ids import task_key
+from gateway.front.auth.task_keys import TaskKeys
 from gateway.front.tls import tls_context
-from gateway.settings.models import CannotRun, Settings, naming_mount
+from gateway.settings.models import CannotRun, Settings, naming_mount, read_secret
 
 
 class ProtectedResource(NamedTuple):
@@ -35,7 +35,10 @@ class Entrance:
         self.tls = tls_context(settings.http)
         if previous and (self.tls is None) != (previous.tls is None):
             raise CannotRun("Turning TLS on or off (http.tls_cert_file) needs a restart")
-        self.task_key = task_key(settings)
+        self.made_task_keys: TaskKeys = previous.made_task_keys if previous else TaskKeys()
+        """Unlike the rest, these outlast a reload."""
+        secret = read_secret(settings.auth.task_key_env)
+        self.task_keys = TaskKeys(secret.encode()) if secret else self.made_task_keys
         self.resources = {name: _protect(name, each) for name, each in settings.mounts().items()}
         """Each mount's gate and OAuth discovery, by the mount's name."""
 

@@ -247,15 +247,15 @@ class ModernEndpoint:
             self._sweep_later()
         try:
             if call.caller.principal is not None:
-                reply.task_ids = TaskIds(
-                    entrance.task_key + call.caller.mount.encode(), call.caller.principal
-                )
-                call.params = reply.task_ids.to_server(call.method, call.params)
+                reply.task_ids = TaskIds(entrance.task_keys, call.caller)
+                call.params = await reply.task_ids.to_server(call.method, call.params)
             if call.method == LISTEN:
                 return await self._listen(upstream, call, reply)
             async with asyncio.timeout(None) as reply.deadline:
                 response = await upstream.send(call, reply.notify)
-            return reply.task_ids.response_to_client(call.method, response) if reply.task_ids else response
+                if reply.task_ids:
+                    response = await reply.task_ids.response_to_client(call.method, response)
+            return response
         except TimeoutError:
             if reply.deadline and reply.deadline.expired():
                 raise OutcomeUnknown(DRAINED) from None

@@ -18,7 +18,7 @@ from tests.support.scripted import ScriptedServer, form, text
 from tests.support.wire import Client, connect
 
 CONFIG = ROOT / "config"
-VARIABLES = {"CLIENT_TOKEN": "c", "TASK_KEY": "k", "REDIS_PASSWORD": "r", "SERVER_URL": "http://127.0.0.1:9"}
+VARIABLES = {"CLIENT_TOKEN": "c", "REDIS_PASSWORD": "r", "SERVER_URL": "http://127.0.0.1:9"}
 REPLICAS = ("replica-1", "replica-2")
 
 

@@ -91,6 +91,21 @@ async def test_todays_code_finishes_the_questions_that_a_release_left_on_its_pag
         assert len(server.received("tools/call")) == 4
 
 
+async def test_a_configured_key_signs_a_task_id_as_it_did(release):
+    env = {"KEY": "k", "ADA": "ada-secret", "ERAGATE_AUTH__MODE": "tokens"}
+    env |= {"ERAGATE_AUTH__TOKENS_ENV__ADA": "ADA", "ERAGATE_AUTH__TASK_KEY_ENV": "KEY"}
+    task = {"resultType": "task", "taskId": "task.1", "status": "working"}
+    async with ScriptedServer([tool("greet")], answers={"tools/call": task}) as server:
+        ids = set()
+        for build in (release, TODAY):
+            async with (
+                build.serve("--upstream", server.url, env=env) as gateway,
+                Client(gateway.url, headers={"Authorization": "Bearer ada-secret"}) as client,
+            ):
+                ids.add((await modern_call(client, "greet", {}).result())["taskId"])
+    assert len(ids) == 1 and "task.1" not in ids
+
+
 async def status_after_a_call(build, arguments, client_name, reloads):
     async with build.serve(*arguments, "--admin", "127.0.0.1:0") as gateway:
         async with connect(gateway.url, name=client_name) as client:

@@ -1,55 +1,59 @@
 """Task ids bound to a principal without state: clients see the server's id with a signature added."""
 
 import hmac
-import secrets
 from collections.abc import Callable
 
+from gateway.front.auth.task_keys import TaskKeys
 from gateway.protocol.envelope import LISTEN, result_type
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, encode, field, raw
-from gateway.settings.models import Settings, read_secret
-
-_PROCESS_KEY = secrets.token_bytes(32)
-
-
-def task_key(settings: Settings) -> bytes:
-    if secret := read_secret(settings.auth.task_key_env):
-        return secret.encode()
-    return _PROCESS_KEY
+from gateway.upstream.seam import Caller
 
 
 class TaskIds:
-    """Signs and checks the task ids of one principal, in the fields that SEP-2663 defines."""
+    """Signs and checks the task ids of one caller in one request, in the fields that SEP-2663 defines."""
 
-    __slots__ = ("_key", "_principal")
+    __slots__ = ("_caller", "_keys", "_presented")
 
-    def __init__(self, key: bytes, principal: str) -> None:
-        self._key = key
-        self._principal = principal
+    def __init__(self, keys: TaskKeys, caller: Caller) -> None:
+        self._keys = keys
+        self._caller = caller
+        self._presented: dict[str, str] = {}
+        """The client gets an id back as it sent it, whichever key signed that."""
 
-    def to_server(self, method: str, params: Fields) -> Fields:
-        """The params with the server's own ids. An id that this principal was not given is an `RpcError`."""
-        if method == LISTEN or method.startswith("tasks/"):
+    async def to_server(self, method: str, params: Fields) -> Fields:
+        """The params with the server's own ids. An id that this caller was not given is an `RpcError`."""
+        if method != LISTEN and not method.startswith("tasks/"):
+            return params
+        if method == LISTEN:
+            await self._keys.prepare()
+        try:
             return _map_ids(params, self._open)
-        return params
+        except RpcError:
+            await self._keys.sync()  # Another process may have added a key.
+            return _map_ids(params, self._open)
 
     def to_client(self, params: Fields) -> Fields:
-        return _map_ids(params, self._sign)
+        return _map_ids(params, lambda id: self._presented.get(id) or self._sign(id, self._keys.keys[0]))
 
-    def response_to_client(self, method: str, response: Response) -> Response:
+    async def response_to_client(self, method: str, response: Response) -> Response:
         result = response.result
         if result and "taskId" in result and (method.startswith("tasks/") or result_type(result) == "task"):
+            await self._keys.prepare()
             return Response(self.to_client(result))
         return response
 
-    def _sign(self, task_id: str) -> str:
-        return f"{task_id}.{hmac.digest(self._key, encode([self._principal, task_id]), 'sha256')[:16].hex()}"
+    def _sign(self, task_id: str, key: bytes) -> str:
+        signed = encode([self._caller.principal, task_id])
+        return f"{task_id}.{hmac.digest(key + self._caller.mount.encode(), signed, 'sha256')[:16].hex()}"
 
     def _open(self, signed: str) -> str:
         task_id = signed.rpartition(".")[0]
-        if not hmac.compare_digest(self._sign(task_id).encode(), signed.encode()):
-            raise RpcError(INVALID_PARAMS, "Unknown task")
-        return task_id
+        for key in self._keys.keys:
+            if hmac.compare_digest(self._sign(task_id, key).encode(), signed.encode()):
+                self._presented[task_id] = signed
+                return task_id
+        raise RpcError(INVALID_PARAMS, "Unknown task")
 
 
 def _map_ids(source: Fields, convert: Callable[[str], str]) -> Fields:
