@@ -13,7 +13,7 @@ from gateway.background import BackgroundTasks
 from gateway.front.failures import explain
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Notification, Response, encode
-from gateway.store.base import Store, StoreError
+from gateway.store.base import Store, StoreError, StoreFull
 from gateway.upstream.seam import Notify, OutcomeUnknown, UpstreamFault
 
 BEAT_SECONDS = 2
@@ -63,12 +63,14 @@ class RetryForwarder:
             self._post.store.shared or owner in self._post.mailboxes
         ):
             raise BadHandle
+        if owner not in self._post.mailboxes and (outage := self._post.store.problem()):
+            raise StoreError(outage)
         self.open_mailbox()
         letters = self._awaited[ticket] = asyncio.Queue()
         try:
-            await self._send(owner, _Letter("retry", ticket, self._parked.address, retry))
+            await self._hand_over(owner, _Letter("retry", ticket, self._parked.address, retry))
             return await self._follow(letters, notify)
-        except (asyncio.CancelledError, OutcomeUnknown, StoreError):
+        except (asyncio.CancelledError, OutcomeUnknown):
             self._tasks.spawn(self._send(owner, _Letter("cancel", ticket)))
             raise
         finally:
@@ -78,17 +80,22 @@ class RetryForwarder:
         self._post.mailboxes.pop(self._parked.address, None)
         await self._tasks.close(BEAT_SECONDS)
 
+    async def _hand_over(self, owner: str, letter: _Letter) -> None:
+        try:
+            await self._send(owner, letter)
+        except StoreFull:
+            raise
+        except StoreError as problem:  # The write may still happen.
+            raise OutcomeUnknown(f"The answer was on its way to another process. {problem}") from None
+
     async def _follow(self, letters: asyncio.Queue[_Letter], notify: Notify) -> Response:
-        has_heard = False
         while True:
             try:
                 async with asyncio.timeout(self._patience):
                     letter = await letters.get()
             except TimeoutError:
-                if has_heard:
-                    raise OutcomeUnknown("The replica that ran the call has stopped") from None
-                raise BadHandle from None
-            has_heard = True
+                # Even if it has never answered, it may only be slow, and read the retry later.
+                raise OutcomeUnknown("The process that holds the call does not answer") from None
             if letter.notification:
                 await notify(letter.notification)
             elif letter.response:

@@ -198,7 +198,7 @@ async def test_a_retry_at_another_replica_completes_with_its_progress(store):
         assert server.count("tools/call") == 1
 
 
-async def test_hanging_up_at_another_replica_cancels_and_a_dead_replicas_handle_is_refused(store):
+async def test_hanging_up_at_another_replica_cancels_and_a_silent_replica_leaves_the_outcome_unknown(store):
     async with two_replicas(store, store_seconds=1) as (server, here, there):
         call, _, asked = await ask(here, server, form())
         orphan = there.retry(call, asked, YES, requestState="eragate-lift.0123456789abcdef.0")
@@ -206,4 +206,4 @@ async def test_hanging_up_at_another_replica_cancels_and_a_dead_replicas_handle_
         await server.next("response")
         await retry.drop()
         await server.next("notifications/cancelled")
-        assert (await orphan.error())["code"] == -32602
+        assert "the outcome is unknown" in (await orphan.error())["message"]
