@@ -5,6 +5,11 @@ import io
 import sys
 from importlib import import_module
 
+from gateway.app.commands import early_sighup
+
+if sys.argv[1:2] == ["serve"]:  # Before the imports, which take most of the start.
+    early_sighup.hold()
+
 import click
 
 COMMANDS = ("demo", "serve", "stdio", "login", "logout", "notes", "check", "compare")

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Awaitable, Coroutine
 from typing import Any, TypeVar
 
+from gateway.app.commands import early_sighup
+
 T = TypeVar("T")
 
 YOUNG_OBJECTS = 10_000
@@ -40,6 +42,8 @@ def signals() -> asyncio.Queue[int]:
     else:
         for number in (*STOP_SIGNALS, signal.SIGHUP):
             loop.add_signal_handler(number, received.put_nowait, number)
+        if early_sighup.held:
+            received.put_nowait(early_sighup.held.pop())
     return received
 
 

@@ -1,5 +1,10 @@
 """One of the processes of `--workers`, and the channel on which its supervisor commands it."""
 
+from gateway.app.commands import early_sighup
+
+if __name__ == "__main__":  # Before the imports: a SIGHUP may be sent to the whole process group.
+    early_sighup.hold()
+
 import asyncio
 import os
 import pickle
