@@ -24,6 +24,7 @@ _SDK_ADVICE = re.compile(r"\. (?:(?!\. ).)*(ServerSettings|client_metadata_url).
 _ADVICE = {
     "issuer_not_listed": "A client is used only at its own issuer. If the server has moved, log out first",
     "client_rejected": "Check the client's id and secret",
+    "resource_mismatch": "Have the server publish its whole URL as its resource, or give a token instead",
     "insecure_server_url": "Signing in needs an https or loopback URL",
 }
 
@@ -72,6 +73,10 @@ class OAuthClient:
         with _explained():
             context, discovery = self._discover(earlier, challenge)
             client, scopes = context.settings.client, self._oauth.scopes
+            # Told of the grant, the SDK refuses a resource wider than the server (RFC 9728, 3.3).
+            # It can be told only once the issuer is known.
+            settings = replace(context.settings, grant=sdk.client_credentials, scopes=scopes)
+            discovery = asyncio.run(_STEPS.discover(replace(context, settings=settings)))
             grant = _STEPS.request_tokens(context, discovery, client, scopes, grant_type="client_credentials")
             return _storable(asyncio.run(grant))
 

@@ -135,6 +135,21 @@ async def test_a_machines_secret_goes_only_to_the_issuer_where_it_first_worked(
     assert len(machine_issuer.forms) == 1
 
 
+@pytest.mark.parametrize("names_issuer", [False, True])
+async def test_a_machine_gets_no_token_for_more_than_its_server(
+    desktop, machine_issuer, names_issuer, monkeypatch
+):
+    monkeypatch.setenv("SECRET", "s")
+    origin = machine_issuer.metadata["issuer"]
+    oauth = {"client_id": "m", "client_secret_env": "SECRET", "client_credentials": True}
+    oauth |= {"issuer": origin} if names_issuer else {}
+    keeper = SignInKeeper(UpstreamSettings(url=machine_issuer.url, oauth=oauth))
+    machine_issuer.url = origin
+    with pytest.raises(SignInFailed, match=r"different resource\. Have the server publish its whole URL"):
+        await asyncio.to_thread(keeper.refresh, None, None)
+    assert machine_issuer.forms == []
+
+
 @pytest.mark.parametrize("is_machine", [False, True])
 def test_a_missing_sign_in_is_announced_only_if_it_takes_a_person(desktop, caplog, is_machine):
     oauth = OAuthSettings(client_id="m", client_secret_env="SECRET", client_credentials=is_machine)
