@@ -243,6 +243,7 @@ async def test_a_servers_text_stays_text(check):
         ('[auth]\nmode = "tokens"\ntokens_env = { alice = "UNSET_TOKEN" }', "UNSET_TOKEN"),
         ('[http]\ntls_cert_file = "absent.pem"', "http.tls_cert_file"),
         ("workers = 2", "store"),
+        ('listen = "0.0.0.0:8080"\nupstreams.main.command = ["true"]', "allow_anyone"),
     ],
 )
 async def test_a_mistake_in_the_settings_names_its_key_and_gives_status_two(check, settings, words):

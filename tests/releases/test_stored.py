@@ -79,7 +79,7 @@ async def test_todays_code_finishes_the_questions_that_a_release_left_on_its_pag
             old.signal(signal.SIGKILL)
             await old.wait()
 
-            async with TODAY.serve(*arguments, env=no_hold | {"ERAGATE_ASK__ALWAYS": "true"}) as new:
+            async with TODAY.serve(*arguments, env=no_hold) as new:
                 for client, page, name in zip((known, anonymous), pages, ("Zoë", "Bo"), strict=True):
                     link = URL(new.url).with_path(page)
                     assert form()["params"]["message"] in await view(link)

@@ -1,4 +1,4 @@
-"""Task ids bound to a principal without state: clients see the server's id with a signature added."""
+"""Task ids bound to a caller without state: clients see the server's id with a signature added."""
 
 import hmac
 from collections.abc import Callable
@@ -44,8 +44,9 @@ class TaskIds:
         return response
 
     def _sign(self, task_id: str, key: bytes) -> str:
-        signed = encode([self._caller.principal, task_id])
-        return f"{task_id}.{hmac.digest(key + self._caller.mount.encode(), signed, 'sha256')[:16].hex()}"
+        caller = self._caller
+        signed = encode([caller.principal, task_id, *([caller.forwarded] if caller.forwarded else [])])
+        return f"{task_id}.{hmac.digest(key + caller.mount.encode(), signed, 'sha256')[:16].hex()}"
 
     def _open(self, signed: str) -> str:
         task_id = signed.rpartition(".")[0]

@@ -308,6 +308,20 @@ async def test_a_task_is_known_only_to_the_principal_who_started_it(tokens):
         assert (await reply.next())["params"]["taskId"] == task_id
 
 
+async def test_a_task_is_bound_to_the_forwarded_headers_too(tokens):
+    async with running() as it:
+        upstream = {"url": it.server.url, "forward_headers": ["X-User"]}
+        it.entrance = Entrance(settings(auth=USERS, upstreams={"new": upstream}))
+        application = bearer("alice-secret")
+        task = {"taskId": await start_task(it, application | {"X-User": "ann"})}
+        for other in ({"X-User": "ben"}, {}):
+            refusal = await it.client.ask("tasks/get", task, headers=application | other).error()
+            assert refusal["message"] == "Unknown task"
+        reply = it.client.ask("tasks/get", task, headers=application | {"X-User": "ann"})
+        (await it.server.next()).result(taskId="task.1", status="completed")
+        assert (await reply.result())["taskId"] == task["taskId"]
+
+
 async def test_gateways_with_the_same_task_key_know_the_same_tasks(tokens, monkeypatch):
     ids = []
     for key in ("one", "one", "another"):

@@ -18,6 +18,7 @@ from gateway.app.notes_hosting import open_notes
 from gateway.app.several_processes import check_sharing, why_not_held
 from gateway.ask.desk import QuestionDesk
 from gateway.background import Usage
+from gateway.front.auth.privacy import refuse_lending
 from gateway.front.auth.sites import MCP_PATH, mount_path
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import load
@@ -98,6 +99,7 @@ def _validate(served: Served, report: CheckReport, notes: Upstream | None) -> No
     """Building a generation reads every secret, certificate and pattern, and starts nothing."""
     settings = served.settings
     check_sharing(settings)
+    refuse_lending(settings)
     desk = QuestionDesk(open_store(settings, lambda: settings.limits), lambda: settings.limits, str)
     if settings.mounts() or not served.failed:
         Generation(settings, Surroundings(notes, is_shared=True, sessions=lambda *_: Usage(), desk=desk))
