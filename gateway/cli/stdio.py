@@ -14,6 +14,7 @@ from gateway.app.commands.stdio.run import serve_one_client
 from gateway.cli import flags
 from gateway.settings.loading import load_settings, upstream_flags
 from gateway.settings.models import CannotRun, read_secret
+from gateway.settings.secrets import SECRETS
 from gateway.telemetry.logs import configure_logging
 
 log = logging.getLogger("eragate")
@@ -72,6 +73,7 @@ def _value_of(reference: re.Match[str]) -> str:
     """Hosts run no shell, so `${NAME}` in their arguments arrives as it was written."""
     if (value := os.environ.get(reference[1])) is None:
         raise CannotRun(f"--header: the variable {reference[1]} is not set")
+    SECRETS.note_references([reference[1]])
     return value.strip()
 
 

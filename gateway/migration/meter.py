@@ -51,7 +51,9 @@ class Meter:
             except RpcError:
                 subject = TOOL
         who = caller.principal or caller.session or caller.credential or client
-        return Measurement(self, blank_unprintable(clip(subject)), who, time())
+        return Measurement(
+            self, blank_unprintable(clip(subject)), who, time(), (params or {}).get("arguments")
+        )
 
     def note_tools(self, page: Raw) -> None:
         """Remember the tools that a page lists. To save time, a page of a size seen lately is not read."""
@@ -70,6 +72,7 @@ class Measurement(Struct, eq=False):
     subject: str
     _caller: str
     began: float
+    _arguments: Raw | None
     response: Response | None = None
     is_mirrored: bool = False
 
@@ -100,8 +103,8 @@ class Measurement(Struct, eq=False):
         if code == METHOD_NOT_FOUND and self.subject in _OPTIONAL_LISTS:
             return None
         if code == MISSING_CAPABILITY:
-            return "incapable", error_in(response)
-        return "failed" if outcome == "failed" else "refused", error_in(response)
+            return "incapable", error_in(response, self._arguments)
+        return "failed" if outcome == "failed" else "refused", error_in(response, self._arguments)
 
 
 def _of_problem(problem: BaseException | None) -> tuple[Ending, str] | None:

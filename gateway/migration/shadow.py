@@ -72,12 +72,15 @@ class _Read(NamedTuple):
         return Mismatch(self.request.method, name, path, kind, 1, description)
 
     def mismatch_at(self, difference: Difference, answer: Response) -> Mismatch:
+        arguments = self.request.params.get("arguments")
         if difference.kind != "outcome":
             description = _DESCRIPTIONS[difference.kind]
         elif outcome_of(answer) == "ok":
-            description = f"succeeds, where the legacy server fails with “{error_in(self.control)}”"
+            description = (
+                f"succeeds, where the legacy server fails with “{error_in(self.control, arguments)}”"
+            )
         else:
-            description = f"fails with “{error_in(answer)}”"
+            description = f"fails with “{error_in(answer, arguments)}”"
         return self.mismatch(difference.path, difference.kind, description)
 
 

@@ -1,25 +1,30 @@
 """Numbers, times, names and errors, as the status says them."""
 
+import json
 import re
 from collections.abc import Sequence
 
+from msgspec import Raw
+
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Response, field
+from gateway.settings.secrets import SHORTEST_SECRET
 
 NAME_CHARACTERS = 80
 ERROR_CHARACTERS = 120
 _READ_BYTES = 1 << 16
 _VALUES = re.compile(r"""(?<!\w)(?:'[^']*'?|"[^"]*"?)|\S+@\S+|[\w-]*\d{4}[\w-]*""")
+_JSON_STRING = re.compile(rb'("(?:[^"\\]++|\\.)*+")(\s*:)?')
 
 
 def clip(text: str, characters: int = NAME_CHARACTERS) -> str:
     return text if len(text) <= characters else text[: characters - 1] + "…"
 
 
-def error_in(response: Response) -> str:
+def error_in(response: Response, arguments: Raw | None = None) -> str:
     """The first line of a failed response, without what looks like a value, so that like errors add up."""
     if response.error:
-        return f"{_without_values(response.error.message)} ({response.error.code})"
+        return f"{_without_values(response.error.message, arguments)} ({response.error.code})"
     result = response.result or {}
     try:
         blocks = field(result, "content", list) if len(result.get("content", b"")) < _READ_BYTES else None
@@ -27,12 +32,21 @@ def error_in(response: Response) -> str:
         blocks = None
     match blocks:
         case [{"text": str(text)}, *_] if text.strip():
-            return _without_values(text)
+            return _without_values(text, arguments)
     return "a result with isError"
 
 
-def _without_values(text: str) -> str:
-    line = text.strip()[: 4 * ERROR_CHARACTERS].partition("\n")[0]
+def _without_values(text: str, arguments: Raw | None) -> str:
+    """Any argument may be a password, and an error need not put it in quotes."""
+    text, sent = text.strip()[:_READ_BYTES], bytes(memoryview(arguments or b"")[:_READ_BYTES])
+    values = {
+        json.loads(string.decode(errors="replace"), strict=False)
+        for string, is_key in _JSON_STRING.findall(sent)
+        if not is_key
+    }
+    for value in sorted(values, key=len, reverse=True):
+        text = text.replace(value, "…") if len(value) >= SHORTEST_SECRET else text
+    line = text[: 4 * ERROR_CHARACTERS].partition("\n")[0]
     return clip(blank_unprintable(_VALUES.sub("…", line)).strip(), ERROR_CHARACTERS)
 
 

@@ -6,10 +6,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from gateway.protocol.errors import INTERNAL_ERROR
-from gateway.protocol.jsonrpc import Id, Message
+from gateway.protocol.jsonrpc import Id, Message, encode
 from gateway.protocol.reading import END_BYTES, Malformed, addressing, decoding_all, ends
 from gateway.protocol.scan import mending_surrogates, value_end
 from gateway.protocol.steps import Steps
+from gateway.settings.secrets import SECRETS
+from gateway.upstream.rejections import without_secrets
 from gateway.upstream.seam import OutcomeUnknown
 from gateway.upstream.wire import TooLarge
 
@@ -116,7 +118,8 @@ class MessageReader:
             return False
         self._is_torn = self._awaits_id = False
         for message, item in messages:
-            self._take(message, item)
+            clean = without_secrets(message)
+            self._take(clean, item if clean == message else encode(clean))
         return True
 
     def _rejecting(self, data: bytes, whole: bool) -> Steps[None]:
@@ -155,4 +158,4 @@ class ErrorLog:
 
 
 def _readable(line: bytes) -> str:
-    return line.decode(errors="replace").rstrip()
+    return SECRETS.scrub(line.decode(errors="replace").rstrip())

@@ -20,6 +20,7 @@ from gateway.protocol.reading import Malformed, decode, decoding
 from gateway.settings.models import Limits
 from gateway.turns import BRIEF_BYTES, in_turns
 from gateway.upstream.connection import Connection, no_response_fault
+from gateway.upstream.rejections import without_secrets
 from gateway.upstream.replies import ReplyReader, arrived_body, is_event_stream
 from gateway.upstream.seam import Caller, Notify, Request
 from gateway.upstream.silence import SilenceLimit, silence_timers
@@ -85,6 +86,7 @@ async def _response_in(reply: ClientResponse, id: int, body: bytes, caller: Call
         raise no_response_fault(reply, _unreadable(problem, id) or "no JSON-RPC response") from None
     if not is_response_to(message, id):
         raise no_response_fault(reply)
+    message = without_secrets(message)
     return Response(message.result, message.error, reply.status)
 
 
@@ -109,6 +111,7 @@ async def _follow_stream(
             )
             continue
         if is_response_to(message, id):
+            message = without_secrets(message)
             return Response(message.result, message.error, reply.status)
         item = read_incoming(request, message) if message.method is not None else None
         if isinstance(item, Response):

@@ -27,6 +27,7 @@ from gateway.protocol.reading import Malformed, decoding_all
 from gateway.settings.models import Limits
 from gateway.turns import in_turns
 from gateway.upstream.connection import no_response_fault
+from gateway.upstream.rejections import without_secrets
 from gateway.upstream.replies import is_event_stream
 from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault
 from gateway.upstream.silence import SilenceLimit, silence_timers
@@ -43,7 +44,7 @@ async def messages_in(event: sse.Event, owner: Hashable) -> list[Message]:
     if event.name == "message" and event.data:
         with suppress(Malformed):
             found = await in_turns(decoding_all(event.data), len(event.data), owner)
-            return [message for message, _ in found]
+            return [without_secrets(message) for message, _ in found]
     return []
 
 
