@@ -239,9 +239,11 @@ async def test_a_refused_reload_lets_nobody_new_in(new, tmp_path, fault):
     auth = {"mode": "tokens", "tokens_file": {"alice": token}}
     async with Gateway(settings({"new": {"url": new.url}}, auth=auth)) as gateway:
         token.unlink()  # The running settings could not be read again.
+        (other := tmp_path / "other").write_text("stranger's")
+        wider = {"mode": "tokens", "tokens_file": {"stranger": other}}
         with pytest.raises(CannotRun, match=next(iter(fault.values()))):
-            await gateway.reload(settings({"new": {"url": new.url, **fault}}))
-        async with wire.Client(gateway.url) as stranger:
+            await gateway.reload(settings({"new": {"url": new.url, **fault}}, auth=wider))
+        async with wire.Client(gateway.url, headers={"Authorization": "Bearer stranger's"}) as stranger:
             assert (await stranger.request("initialize", HELLO)).status == 401
         assert await server_met(gateway, headers={"Authorization": "Bearer secret"}) == "scripted"
 

@@ -8,6 +8,8 @@ import tomllib
 from tests.releases.builds import TODAY
 from tests.support.scripted import ScriptedServer, tool
 
+ANNOUNCED = {("[ask]", "always"): (False, True)}
+"""The defaults that have changed on purpose, each with an upgrade step."""
 NO_DEFAULT = ("unset", "required")
 
 
@@ -42,7 +44,10 @@ def test_no_default_is_lowered_or_changed(release):
     """No command prints the defaults. tests/cli/test_reference.py holds today's page to today's code."""
     today = documented(TODAY)
     changes = {key: (default, today.get(key)) for key, default in documented(release).items()}
-    assert {key: change for key, change in changes.items() if not is_kept(*change)} == {}
+    broken = {key: change for key, change in changes.items() if not is_kept(*change)}
+    assert broken.items() <= ANNOUNCED.items()
+    changelog = (TODAY.source / "CHANGELOG.md").read_text()
+    assert all(f"`{table.strip('[]')}.{key}` now defaults to" in changelog for table, key in broken)
 
 
 async def test_every_key_is_still_known(release, tmp_path):

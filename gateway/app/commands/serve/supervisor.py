@@ -3,8 +3,6 @@
 import asyncio
 import errno
 import logging
-import os
-import secrets
 import socket
 import sys
 from collections import Counter, deque
@@ -31,7 +29,6 @@ REPLY_SECONDS = 5
 EXIT_SECONDS = 10
 """How long a worker gets to stop its children and exit, before it is killed."""
 RESTARTS = Backoff(0.2, 10)
-_TASK_KEY = "_ERAGATE_TASK_KEY"
 
 
 class _WorkerProcess:
@@ -87,7 +84,6 @@ class Supervisor:
         self._changing = asyncio.Lock()
         """Held for a reload, and while a replacement starts, so that it cannot miss one."""
         self._ports: dict[str, Address] = {}
-        self._environment = {**os.environ, _TASK_KEY: secrets.token_hex(32)}
         self._workers: set[_WorkerProcess] = set()
         self._keepers = BackgroundTasks()
         self._retired: Snapshot = {}
@@ -146,9 +142,7 @@ class Supervisor:
             await asyncio.wait(ends, timeout=self._settings.limits.drain_seconds + EXIT_SECONDS)
 
     def _for_worker(self, settings: LegacySettings) -> LegacySettings:
-        auth = settings.auth
-        auth = auth.model_copy(update={"task_key_env": auth.task_key_env or _TASK_KEY})
-        return settings.model_copy(update={**self._ports, "admin": None, "auth": auth})
+        return settings.model_copy(update={**self._ports, "admin": None})
 
     async def _spawn(self) -> _WorkerProcess:
         ours, theirs = socket.socketpair()
@@ -160,7 +154,6 @@ class Supervisor:
                 "-m",
                 "gateway.app.commands.serve.worker",
                 stdin=theirs.fileno(),
-                env=self._environment,
             )
         self._workers.add(worker := _WorkerProcess(process, await ControlChannel.on(ours)))
         return worker
