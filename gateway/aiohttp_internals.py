@@ -123,4 +123,5 @@ def is_writing_paused(request: web.BaseRequest) -> bool:
 
 
 def put_before_router(server: web.Server, shortcut: Shortcut) -> None:
+    """The router takes a twentieth of a call, and answers `Expect` before any middleware can."""
     server.request_handler = partial(shortcut, server.request_handler)

@@ -4,6 +4,8 @@ import os
 import pytest
 import trustme
 
+import adapters.legacy.transports  # noqa: F401 (sets an option of websockets before a test imports it)
+
 pytest.register_assert_rewrite("tests.support")
 
 from gateway.settings.secrets import SECRETS  # noqa: E402

@@ -14,8 +14,7 @@ from msgspec import Struct
 from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON
 from gateway.protocol.jsonrpc import Fields, Message, Response, load
-from gateway.protocol.reading import Malformed, decoding
-from gateway.protocol.steps import at_once
+from gateway.protocol.reading import Malformed, decode
 from gateway.settings.models import MIB, CannotRun
 from gateway.upstream.replies import ReplyReader, is_event_stream
 from gateway.upstream.seam import Caller, UpstreamFault
@@ -98,7 +97,7 @@ class Wire(ABC):
 
     def cross(self, sent: bool, data: bytes) -> Message:
         try:
-            crossing = Crossing(sent, at_once(decoding(data, _NESTING)), len(data), time.perf_counter())
+            crossing = Crossing(sent, decode(data, _NESTING), len(data), time.perf_counter())
         except Malformed as problem:
             raise WireFault(f"it sent a broken message: {problem}") from None
         self._traffic.crossings.append(crossing)

@@ -17,6 +17,7 @@ from gateway.front.open_listens import Listen, OpenListens
 from gateway.front.responder import Responder
 from gateway.front.server import Front
 from gateway.front.validation import client_of, read_request, unsupported_version
+from gateway.large_messages import read_message
 from gateway.protocol import errors, sse
 from gateway.protocol.envelope import (
     CLIENT_CAPABILITIES,
@@ -38,7 +39,7 @@ from gateway.protocol.jsonrpc import (
     field,
     fields,
 )
-from gateway.protocol.reading import Malformed, decoding
+from gateway.protocol.reading import Malformed, decode
 from gateway.shares.ledger import Ledger
 from gateway.telemetry.causes import Failure, cause_of
 from gateway.telemetry.report import (
@@ -51,7 +52,6 @@ from gateway.telemetry.report import (
     outcome_of,
     requires_input,
 )
-from gateway.turns import in_turns
 from gateway.upstream.seam import Caller, Challenge, OutcomeUnknown, Request, Upstream, UpstreamFault
 
 
@@ -158,7 +158,7 @@ class ModernEndpoint:
         """The whole handler of POST `/mcp`, for a server that has no legacy clients."""
         limits = self._entrance().settings.limits
         body = await read_body(request, limits)
-        message = await in_turns(decoding(body, limits.nesting), len(body), caller.account.name)
+        message = await read_message(decode, body, limits.nesting)
         if message.method == "initialize" and message.id is not UNSET and not _has_envelope(message):
             try:
                 requested = field(message.params or {}, "protocolVersion", str)

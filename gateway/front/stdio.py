@@ -9,6 +9,7 @@ from gateway.background import BackgroundTasks
 from gateway.front.failures import explain
 from gateway.front.lines import StandardStreams
 from gateway.front.open_listens import OpenListens
+from gateway.large_messages import read_message
 from gateway.protocol.envelope import LISTEN, of_subscription, split_meta
 from gateway.protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RpcError
 from gateway.protocol.jsonrpc import (
@@ -21,8 +22,7 @@ from gateway.protocol.jsonrpc import (
     encode_response,
     required,
 )
-from gateway.protocol.reading import Malformed, decoding
-from gateway.protocol.steps import at_once
+from gateway.protocol.reading import Malformed, decode
 from gateway.settings.models import Limits
 from gateway.upstream.seam import Caller, Request, Upstream
 
@@ -46,7 +46,7 @@ class StdioServer:
                 if not (line := await self._lines.read()):
                     return
                 if not line.isspace():
-                    self._receive(at_once(decoding(line, self._limits.nesting)))
+                    self._receive(await read_message(decode, line, self._limits.nesting))
             except Malformed as problem:
                 await self._lines.write(encode_response(problem.id, Response(error=problem.error)))
 

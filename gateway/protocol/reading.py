@@ -27,7 +27,6 @@ from gateway.protocol.jsonrpc import (
     open_as,
     plain_names,
 )
-from gateway.protocol.steps import Steps, at_once
 
 T = TypeVar("T")
 
@@ -35,6 +34,7 @@ END_BYTES = 512
 
 is_batch = re.compile(rb"(?:\xef\xbb\xbf)?\s*+\[").match
 _EMPTY_ARRAY = re.compile(rb"\[\s*+\]")
+_OBJECT_OR_NONE = re.compile(rb"\{|null|\[\s*+\]")
 _SCALAR = rb'\s*"\w+"\s*:\s*(?:"(?:[^"\\]|\\.)*+"|[\w.+-]+)\s*'
 _OPENING = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{(?:%b,)*\s*"\w+"' % _SCALAR)
 _CLOSING = re.compile(rb"(?:,%b)+\}\s*$" % _SCALAR)
@@ -52,7 +52,9 @@ class Malformed(RpcError):
     @classmethod
     def of(cls, data: bytes, code: int, message: str) -> "Malformed":
         """The error for `data`, with its id if that can be found. `data` may be only a message's `ends`."""
-        return at_once(addressing(data, code, message))
+        if (found := _address_in(data)) is None:
+            return cls(code, message)
+        return cls(code, message, answers=found.id) if found.method is UNSET else cls(code, message, found.id)
 
     @property
     def is_addressed(self) -> bool:
@@ -74,64 +76,51 @@ class _Addressed(Struct):
     """As much of a broken message as says whom to answer."""
 
     id: Id
+    jsonrpc: Raw | UnsetType = UNSET
     method: Raw | UnsetType = UNSET
 
 
-def decode(data: bytes) -> Message:
-    """Read one message, or raise `Malformed`."""
-    return _usual_message(data) or at_once(decoding(data))
+_decode_address: Callable[[bytes], _Addressed] = decoder_of(_Addressed)
 
 
-def decoding(data: bytes, nesting: int | None = None) -> Steps[Message]:
-    """`decode` in steps. With `nesting`, a message that is nested deeper is `Malformed` too."""
+def decode(data: bytes, nesting: int | None = None) -> Message:
+    """Read one message, or raise `Malformed`. With `nesting`, so is one that is nested deeper."""
     try:
         if nesting:
-            yield from _checking_nesting(data, nesting)
-        return _usual_message(data) or _checked((yield from _parsing(data, _reading_message)))
+            _check_nesting(data, nesting)
+        return _checked(_parse(data, _read_message))
     except Malformed as problem:
         if (error := problem.error).code == PARSE_ERROR:
             raise
-    raise (yield from addressing(data, error.code, error.message))
+    raise Malformed.of(data, error.code, error.message)
 
 
-def decoding_all(data: bytes) -> Steps[list[tuple[Message, bytes]]]:
+def decode_all(data: bytes) -> list[tuple[Message, bytes]]:
     """A server's message, or all those of its batch, each with its own bytes."""
-    if not is_batch(data):
-        return [((yield from decoding(data)), data)]
-    found = []
-    for item in (yield from splitting(data)) or [data]:  # An empty batch is no message.
-        yield
-        found.append(((yield from decoding(item)), item))
-    return found
+    items = split(data) if is_batch(data) else []
+    return [(decode(item), item) for item in items or [data]]  # An empty batch is no message.
 
 
-def splitting(
+def split(
     batch: bytes, nesting: int | None = None, limit: int = OPENED_VALUES, setting: str = ""
-) -> Steps[list[bytes]]:
+) -> list[bytes]:
     """The items of what `is_batch`, unless there are more than `limit`, which `setting` names."""
 
-    def reading_items(array: bytes) -> Steps[list[Raw]]:
-        yield
+    def read_items(array: bytes) -> list[Raw]:
         if scan.has_more_items(array.rstrip(), limit):
             most = f"{setting} ({limit})" if setting else limit
             raise Malformed(INVALID_REQUEST, f"A batch holds from 1 to {most} messages")
-        yield
         return decoder_of(list[Raw])(array)  # type: ignore[no-any-return]
 
     if nesting:
-        yield from _checking_nesting(batch, nesting)
-    return [bytes(item) for item in (yield from _parsing(batch, reading_items))]
+        _check_nesting(batch, nesting)
+    return [bytes(item) for item in _parse(batch, read_items)]
 
 
-def addressing(data: bytes, code: int, message: str) -> Steps[Malformed]:
-    """`Malformed.of` in steps."""
-    for candidate in (data, _outline(data)):
-        with suppress(Malformed):
-            found = yield from _parsing(candidate, _reading_address)
-            return Malformed(
-                code, message, *((None, found.id) if found.method is UNSET else (found.id, None))
-            )
-    return Malformed(code, message)
+def answered_id(data: bytes) -> Id | None:
+    """The id of what is unreadable, yet calls itself a JSON-RPC response. Log lines have ids too."""
+    found = _address_in(data)
+    return found.id if found and found.jsonrpc is not UNSET and found.method is UNSET else None
 
 
 def ends(data: bytes) -> bytes:
@@ -144,32 +133,31 @@ def too_large(data: bytes, limit: int) -> Malformed:
     return Malformed.of(ends(data), INVALID_REQUEST, reason)
 
 
-def _usual_message(data: bytes) -> Message | None:
-    """Most messages are small and sound, and are spared the steps."""
-    try:
-        return _checked(_decode_message(data)) if len(data) <= PLAIN_BYTES and data.isascii() else None
-    except (msgspec.DecodeError, RecursionError, Malformed):
-        return None
+def _address_in(data: bytes) -> _Addressed | None:
+    for candidate in (data, _outline(data)):
+        with suppress(Malformed):
+            return _parse(candidate, _decode_address)
+    return None
 
 
-def _checking_nesting(data: bytes, limit: int) -> Steps[None]:
+def _check_nesting(data: bytes, limit: int) -> None:
     # Counting spares most small messages the scan. For a large one it would cost as much.
     may_be_deeper = len(data) > scan.CHUNK_BYTES or data.count(b"[") + data.count(b"{") > limit
-    if may_be_deeper and (yield from scan.nests_deeper(data, limit)):
+    if may_be_deeper and scan.nests_deeper(data, limit):
         raise Malformed(INVALID_REQUEST, f"The message is nested deeper than limits.nesting ({limit})")
 
 
-def _parsing(data: bytes, reading: Callable[[bytes], Steps[T]]) -> Steps[T]:
+def _parse(data: bytes, read: Callable[[bytes], T]) -> T:
     try:
         if not data.isascii():
             data = data.removeprefix(codecs.BOM_UTF8)
-            yield from scan.checking_utf8(data)  # Raw would let invalid UTF-8 through.
+            scan.check_utf8(data)  # Raw would let invalid UTF-8 through.
         try:
-            return (yield from reading(data))
+            return read(data)
         except msgspec.DecodeError:
-            if (mended := (yield from scan.mending_surrogates(data))) is data:
+            if (mended := scan.mend_surrogates(data)) is data:
                 raise
-        return (yield from reading(mended))
+        return read(mended)
     except (msgspec.DecodeError, UnicodeDecodeError) as problem:
         raise Malformed(PARSE_ERROR, f"Not valid JSON: {problem}") from None
     except TooManyValues as problem:
@@ -178,17 +166,11 @@ def _parsing(data: bytes, reading: Callable[[bytes], Steps[T]]) -> Steps[T]:
         raise Malformed(PARSE_ERROR, "The message is nested too deeply to read") from None
 
 
-def _reading_address(data: bytes) -> Steps[_Addressed]:
-    yield
-    return decoder_of(_Addressed)(data)  # type: ignore[no-any-return]
-
-
-def _reading_message(data: bytes) -> Steps[Message]:
-    yield
+def _read_message(data: bytes) -> Message:
     try:
         return _decode_message(data) if len(data) <= PLAIN_BYTES else _decode_large(data)
     except msgspec.ValidationError as problem:
-        return (yield from _salvaging(data, problem))
+        return _salvage(data, problem)
 
 
 def _decode_large(data: bytes) -> Message:
@@ -197,16 +179,16 @@ def _decode_large(data: bytes) -> Message:
     return Message("2.0", found.id, found.method, params, result, found.error)
 
 
-def _salvaging(data: bytes, problem: msgspec.ValidationError) -> Steps[Message]:
+def _salvage(data: bytes, problem: msgspec.ValidationError) -> Message:
     """Accept `[]` for an empty object, as PHP and Lua write it; refuse any other wrong shape."""
-    yield
+    code = INVALID_REQUEST
     with suppress(msgspec.ValidationError):
         members = open_as(data, Fields, "The message")
+        if "params" in members and not _OBJECT_OR_NONE.match(members["params"]):
+            code = INVALID_PARAMS
         empty = [name for name in ("params", "result") if _EMPTY_ARRAY.match(members.get(name, b""))]
         if empty:
-            yield
             return _decode_large(encode(members | dict.fromkeys(empty, Raw(b"{}"))))
-    code = INVALID_PARAMS if "$.params" in str(problem) else INVALID_REQUEST
     raise Malformed(code, f"Not a JSON-RPC message: {problem}")
 
 

@@ -5,6 +5,7 @@ for valid JSON. For broken JSON it may be wrong, which is harmless: the decoder 
 """
 
 import codecs
+import json
 import re
 from collections.abc import Iterator
 from functools import lru_cache
@@ -14,7 +15,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from gateway.protocol.steps import Steps
+from gateway.protocol.bounds import OPENED_VALUES
 
 CHUNK_BYTES = 128 * 1024
 MENDED_SURROGATES = 100_000
@@ -26,11 +27,11 @@ _LONE_SURROGATE = re.compile(
     rb"\\u[dD](?:[89abAB][0-9a-fA-F]{2}(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]..\\u[dD])[c-fC-F][0-9a-fA-F]{2})"
 )
 _PAIR_BYTES = len(rb"\ud83d\ude00")
-_ERROR_PLACE = re.compile(r"\(byte (\d+)\)$")
-_skip_value = msgspec.json.Decoder(Raw).decode
+_is_array = re.compile(rb"\s*+\[").match
+_read_value = json.JSONDecoder(parse_int=len).raw_decode  # `int` refuses a very long number.
 
 
-def nests_deeper(data: bytes, limit: int) -> Steps[bool]:
+def nests_deeper(data: bytes, limit: int) -> bool:
     depth, states = 0, _depth_states(limit)
     for bits in _outside_strings(data, _BRACKETS_AS_BITS, _NOT_BRACKETS):
         size = len(bits) // 8 + 1
@@ -40,11 +41,10 @@ def nests_deeper(data: bytes, limit: int) -> Steps[bool]:
         if state is states[-1]:
             return True
         depth = max(depth + 2 * packed.bit_count() - len(bits), 0)
-        yield
     return False
 
 
-def has_more_values(data: bytes | Raw, limit: int) -> bool:
+def has_more_values(data: bytes | Raw | memoryview, limit: int) -> bool:
     """Counts the members and items at all levels. An empty object or array counts as holding one."""
     counts = accumulate(map(len, _outside_strings(data, None, _NOT_VALUE_MARKS)))
     return any(count > limit for count in counts)
@@ -52,29 +52,32 @@ def has_more_values(data: bytes | Raw, limit: int) -> bool:
 
 def has_more_items(array: bytes | Raw, limit: int) -> bool:
     """Counts the items of an array, and nothing inside them. Nothing may follow its closing bracket."""
-    if not has_more_values(array, limit):
+    if not _is_array(memoryview(array)) or not has_more_values(array, limit):
         return False
     try:
         # Without that bracket, a shorter array is only cut off, while a longer one is of the wrong type.
         _fixed_length(limit).decode(memoryview(array)[:-1])
     except msgspec.DecodeError as problem:
-        return isinstance(problem, msgspec.ValidationError) and "length" in str(problem)
+        return isinstance(problem, msgspec.ValidationError)
     return False
 
 
 def value_end(data: bytes, start: int) -> tuple[int, bool]:
-    """Where the value at `start` ends, and True; or where it breaks, and False. May raise RecursionError."""
+    """Where the value at `start` ends, and True; or where it breaks, and False. May raise RecursionError.
+
+    This builds the value. An object with too many values for that is taken to end at the last brace.
+    """
+    rest = memoryview(data)[start:]
+    is_dear = has_more_values(rest, OPENED_VALUES)
+    # In Latin-1 each byte keeps its place. An escaped emoji would make its string four times as large.
+    text = str(rest[:OPENED_VALUES] if is_dear else rest, "latin-1").replace(r"\u", r"\n")
     try:
-        _skip_value(memoryview(data)[start:])
-    except msgspec.DecodeError as problem:
-        if not (place := _ERROR_PLACE.search(str(problem))):
-            return len(data), False
-        is_whole = "trailing characters" in str(problem)
-        return start + int(place[1]) - is_whole, is_whole
-    return len(data), True
+        return start + _read_value(text)[1], True
+    except json.JSONDecodeError as problem:
+        return (max(data.rfind(b"}"), start) + 1, True) if is_dear else (start + problem.pos, False)
 
 
-def checking_utf8(data: bytes) -> Steps[None]:
+def check_utf8(data: bytes) -> None:
     """Raises `UnicodeDecodeError`. As one string, a message with one emoji takes four times its size."""
     decoder = codecs.getincrementaldecoder("utf-8")()
     for start in range(0, len(data), CHUNK_BYTES):
@@ -84,17 +87,16 @@ def checking_utf8(data: bytes) -> Steps[None]:
         except UnicodeDecodeError as problem:
             place = end - len(problem.object) + problem.start
             raise UnicodeDecodeError("utf-8", data, place, place + 1, problem.reason) from None
-        yield
 
 
-def mending_surrogates(data: bytes) -> Steps[bytes]:
+def mend_surrogates(data: bytes) -> bytes:
     """JavaScript writes half an emoji as a lone surrogate, which msgspec refuses. Each becomes U+FFFD.
 
     Every byte keeps its place. With nothing to mend, the result is `data` itself.
     """
     if b"\\" not in data:
         return data
-    starts = yield from _finding_lone_surrogates(data)
+    starts = _lone_surrogates(data)
     if not starts:
         return data
     view = memoryview(data)
@@ -102,11 +104,9 @@ def mending_surrogates(data: bytes) -> Steps[bytes]:
     return rb"\ufffd".join(view[begin:end] for begin, end in zip(begins, (*starts, len(data)), strict=True))
 
 
-def _finding_lone_surrogates(data: bytes) -> Steps[list[int]]:
-    yield
+def _lone_surrogates(data: bytes) -> list[int]:
     escapes, starts = data.replace(b"\\\\", b"__"), list[int]()
     for begin in range(0, len(data), CHUNK_BYTES):
-        yield
         end = begin + CHUNK_BYTES
         found = _LONE_SURROGATE.finditer(escapes, begin, end + _PAIR_BYTES)
         starts += (match.start() for match in found if match.start() < end)
@@ -115,7 +115,7 @@ def _finding_lone_surrogates(data: bytes) -> Steps[list[int]]:
     return starts[:MENDED_SURROGATES]
 
 
-def _outside_strings(data: bytes | Raw, table: bytes | None, dropped: bytes) -> Iterator[bytes]:
+def _outside_strings(data: bytes | Raw | memoryview, table: bytes | None, dropped: bytes) -> Iterator[bytes]:
     """Chunk by chunk, what `bytes.translate` leaves of the text between strings. It must keep quotes."""
     view, in_string, is_escaped = memoryview(data), False, False
     for start in range(0, len(view), CHUNK_BYTES):

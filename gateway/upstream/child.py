@@ -8,6 +8,7 @@ import threading
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Self
 
@@ -15,7 +16,6 @@ from gateway.background import BackgroundTasks, Usage, is_set_within, until
 from gateway.protocol.jsonrpc import one_line
 from gateway.settings.models import UpstreamSettings
 from gateway.settings.secrets import SECRETS
-from gateway.turns import Turn, in_turns
 from gateway.upstream.child_output import (
     LOG_LINE_BYTES,
     ErrorLog,
@@ -42,6 +42,8 @@ POLL_SECONDS = 0.01
 LEFTOVER_BYTES = 2 << 20
 """More than a child can leave in one pipe and its buffer. What comes beyond that is a grandchild's."""
 CHUNK_BYTES = 1 << 18
+LINES_AT_ONCE = 32
+"""After this many lines, others are served."""
 
 _running: set[ProcessTree] = set()
 
@@ -82,7 +84,7 @@ async def start_child(command: Command, limit: int, take: TakeMessage, lose: Los
         raise NotSent(f"Cannot start the server {command.argv[0]}: {_why_not(command, problem)}") from None
     child = ChildProcess(tree, command.label)
     try:
-        await child.connect(limit, MessageReader(limit, take, lose, command.label).reading)
+        await child.connect(limit, MessageReader(limit, take, lose, command.label).read)
     except BaseException:
         child.kill()
         raise
@@ -150,14 +152,14 @@ class ChildProcess:
         """The last lines of its standard error. They may hold secrets: they are for the operator alone."""
         return self._errors.last_words()
 
-    async def connect(self, limit: int, reading: ReadLine) -> None:
+    async def connect(self, limit: int, read: ReadLine) -> None:
         """Join the child's pipes to the event loop. Only `start_child` calls this."""
         loop, root = asyncio.get_running_loop(), self._tree.root
         threading.Thread(target=self._await_exit, args=(loop,), daemon=True).start()
         self._input, _ = await loop.connect_write_pipe(lambda: _InputPipe(self), root.stdin)
-        messages = await self._follow(root.stdout, limit, reading)
+        messages = await self._follow(root.stdout, limit, read)
         messages.add_done_callback(lambda _: self.end())
-        await self._follow(root.stderr, LOG_LINE_BYTES, self._errors.reading)
+        await self._follow(root.stderr, LOG_LINE_BYTES, self._errors.read)
 
     def is_open(self) -> bool:
         if self._input.is_closing():  # A pipe breaks a moment before the loop reports it.
@@ -233,30 +235,31 @@ class ChildProcess:
                 await self._exited.wait()
                 await self._readers.wait()
 
-    async def _follow(self, pipe: object, limit: int, reading: ReadLine) -> asyncio.Task[None]:
+    async def _follow(self, pipe: object, limit: int, read: ReadLine) -> asyncio.Task[None]:
         output, loop = asyncio.StreamReader(), asyncio.get_running_loop()
         transport, _ = await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(output), pipe)
         self._transports.append(transport)
-        return self._readers.spawn(self._read(transport, output, limit, reading))
+        return self._readers.spawn(self._read(transport, output, limit, read))
 
     async def _read(
-        self, pipe: asyncio.BaseTransport, output: asyncio.StreamReader, limit: int, reading: ReadLine
+        self, pipe: asyncio.BaseTransport, output: asyncio.StreamReader, limit: int, read: ReadLine
     ) -> None:
-        """Nothing more is read while a line waits for its turn, so the pipe fills up and the child waits."""
+        """Nothing more is read while a line is decoded, so the pipe fills up and the child waits."""
         lines, is_open, leftover_bytes = LineSplitter(limit), True, 0
+        numbers = count(1)
         while is_open:
             is_open = bool(chunk := await output.read(CHUNK_BYTES))
             if self._is_reading_leftovers:
                 leftover_bytes += len(chunk)
             if leftover_bytes > LEFTOVER_BYTES:
                 pipe.close()
-            turn = Turn()
             with self._chunks_in_hand:
                 for line, whole in lines.feed(chunk or b"\n"):
                     if line and not line.isspace():
-                        await in_turns(reading(line, whole), len(line), self)
+                        await read(line, whole)
                     del line  # It may be large, and the next may be long in coming.
-                    await turn.give_way()
+                    if next(numbers) % LINES_AT_ONCE == 0:
+                        await asyncio.sleep(0)
 
     def _await_exit(self, loop: asyncio.AbstractEventLoop) -> None:
         self._tree.root.wait()

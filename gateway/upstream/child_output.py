@@ -3,13 +3,12 @@
 import logging
 import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
-from gateway.protocol.errors import INTERNAL_ERROR
+from gateway.large_messages import read_message
 from gateway.protocol.jsonrpc import Id, Message, encode
-from gateway.protocol.reading import END_BYTES, Malformed, addressing, decoding_all, ends
-from gateway.protocol.scan import mending_surrogates, value_end
-from gateway.protocol.steps import Steps
+from gateway.protocol.reading import END_BYTES, Malformed, answered_id, decode_all, ends
+from gateway.protocol.scan import value_end
 from gateway.settings.secrets import SECRETS
 from gateway.upstream.rejections import without_secrets
 from gateway.upstream.seam import OutcomeUnknown
@@ -27,12 +26,11 @@ TakeMessage = Callable[[Message, bytes], None]
 """Gets each message, decoded and as the child wrote it."""
 LoseAnswer = Callable[[Id, OutcomeUnknown], None]
 """Gets the id of a request whose response came but is too large or broken."""
-ReadLine = Callable[[bytes, bool], Steps[None]]
+ReadLine = Callable[[bytes, bool], Awaitable[None]]
 """Gets a line, and whether it is whole."""
 
 _MESSAGE_START = re.compile(rb'\{\s*"(?:jsonrpc|id|result|error|method|params)"\s*:')
 _JSON_START = re.compile(rb'\{\s*(?:"|$)')
-_RESPONSE_MEMBER = re.compile(rb'"(?:jsonrpc|result|error)"\s*:')
 # The official TypeScript SDK writes a response's members in this order.
 _RESULT_FIRST = re.compile(rb'\{\s*"(?:result|error)"')
 _ID_LAST = re.compile(rb',\s*"jsonrpc"\s*:\s*"2\.0"\s*,\s*"id"\s*:[^,{}]+\}\s*$')
@@ -78,60 +76,35 @@ class MessageReader:
         self._awaits_id = False
         """Set while what was torn is a response whose id is still to come."""
 
-    def reading(self, line: bytes, whole: bool) -> Steps[None]:
-        if whole and (yield from self._delivering(line)):
+    async def read(self, line: bytes, whole: bool) -> None:
+        if whole and self._deliver(await read_message(_messages_of, line)):
             return
-        yield
         json = _JSON_START.search(line)
         if (text := line[: json.start()] if json else line).strip() and not self._is_torn:
             log.info("%s: %s", self._label, _readable(text[:LOG_LINE_BYTES]))
-        if json and whole and (yield from self._salvaging(line)):
+        if json and whole and self._deliver(await read_message(_messages_amid_text, line)):
             return
         if self._awaits_id and (end := _ID_LAST.search(line[-END_BYTES:])):
-            yield from self._rejecting(b'{"result":0' + end[0], whole)
+            await self._reject(b'{"result":0' + end[0], whole)
         elif json:
-            yield
-            yield from self._rejecting(line[(_MESSAGE_START.search(line) or json).start() :], whole)
+            await self._reject(line[(_MESSAGE_START.search(line) or json).start() :], whole)
 
-    def _salvaging(self, line: bytes) -> Steps[bool]:
-        """Deliver the messages that share a line with other text, such as a progress bar. False if none."""
-        line, position, is_found = (yield from mending_surrogates(line)), 0, False
-        for _ in range(STARTS_TRIED):
-            yield
-            if not (start := _MESSAGE_START.search(line, position)):
-                break
-            try:
-                position, is_whole = value_end(line, start.start())
-            except RecursionError:
-                break
-            if is_whole:
-                is_found |= yield from self._delivering(line[start.start() : position])
-            else:
-                # What came before the mistake was inside the broken value: data, and no message.
-                position = max(start.end(), position - len(b'{"'))
-        return is_found
-
-    def _delivering(self, data: bytes) -> Steps[bool]:
-        try:
-            messages = yield from decoding_all(data)
-        except Malformed:
-            return False
-        self._is_torn = self._awaits_id = False
-        for message, item in messages:
+    def _deliver(self, messages: list[tuple[Message, bytes]]) -> bool:
+        """False if there are none."""
+        for message, data in messages:
+            self._is_torn = self._awaits_id = False
             clean = without_secrets(message)
-            self._take(clean, item if clean == message else encode(clean))
-        return True
+            self._take(clean, data if clean == message else encode(clean))
+        return bool(messages)
 
-    def _rejecting(self, data: bytes, whole: bool) -> Steps[None]:
+    async def _reject(self, data: bytes, whole: bool) -> None:
         """An unreadable response can still fail its own request, if its id can be made out."""
         broken = OutcomeUnknown("The server's message is not valid JSON-RPC")
         fault = broken if whole else TooLarge(self._limit)
         if not self._is_torn:
             log.warning("%s: %s", self._label, fault)
         self._is_torn = True
-        if not _RESPONSE_MEMBER.search(ends(data)):  # Log lines and a torn result's rows have ids too.
-            return
-        if (id := (yield from addressing(data, INTERNAL_ERROR, str(fault))).answers) is not None:
+        if (id := await read_message(answered_id, data)) is not None:
             self._awaits_id = False
             self._lose(id, fault)
         elif _RESULT_FIRST.match(data):
@@ -145,8 +118,7 @@ class ErrorLog:
         self._label = label
         self._last_lines: deque[str] = deque(maxlen=LAST_LINES)
 
-    def reading(self, line: bytes, whole: bool) -> Steps[None]:
-        yield
+    async def read(self, line: bytes, whole: bool) -> None:
         text = _readable(line if whole else line[:END_BYTES] + b" ... " + line[-END_BYTES:])
         self._last_lines.append(text)
         log.info("%s: %s", self._label, text)
@@ -155,6 +127,31 @@ class ErrorLog:
         """The last lines, without control characters, which could drive a terminal."""
         text = "\n".join(self._last_lines)[-LAST_CHARACTERS:]
         return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
+
+
+def _messages_of(data: bytes) -> list[tuple[Message, bytes]]:
+    try:
+        return decode_all(data)
+    except Malformed:
+        return []
+
+
+def _messages_amid_text(line: bytes) -> list[tuple[Message, bytes]]:
+    """The messages that share a line with other text, such as a progress bar."""
+    messages, position = [], 0
+    for _ in range(STARTS_TRIED):
+        if not (start := _MESSAGE_START.search(line, position)):
+            break
+        try:
+            position, is_whole = value_end(line, start.start())
+        except RecursionError:
+            break
+        if is_whole:
+            messages += _messages_of(line[start.start() : position])
+        else:
+            # What came before the mistake was inside the broken value: data, and no message.
+            position = max(start.end(), position - len(b'{"'))
+    return messages
 
 
 def _readable(line: bytes) -> str:

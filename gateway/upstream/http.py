@@ -4,6 +4,7 @@ from itertools import count
 
 from aiohttp import ClientResponse
 
+from gateway.large_messages import read_message
 from gateway.protocol.envelope import ACKNOWLEDGED, LISTEN, MODERN_VERSION, PROTOCOL_VERSION, RAW_VERSION
 from gateway.protocol.errors import RpcError
 from gateway.protocol.headers import (
@@ -16,14 +17,13 @@ from gateway.protocol.headers import (
     encode_value,
 )
 from gateway.protocol.jsonrpc import Response, field
-from gateway.protocol.reading import Malformed, decode, decoding
+from gateway.protocol.reading import Malformed, decode
 from gateway.settings.models import Limits
-from gateway.turns import BRIEF_BYTES, in_turns
 from gateway.upstream.connection import Connection, no_response_fault
 from gateway.upstream.rejections import without_secrets
 from gateway.upstream.replies import ReplyReader, arrived_body, is_event_stream
-from gateway.upstream.seam import Caller, Notify, Request
-from gateway.upstream.silence import SilenceLimit, silence_timers
+from gateway.upstream.seam import Notify, Request
+from gateway.upstream.silence import SilenceLimit
 from gateway.upstream.wire import add_trace_headers, encode_outgoing, is_response_to, read_incoming
 
 _USUAL_HEADERS = {"Content-Type": JSON, "Accept": f"{JSON}, {EVENT_STREAM}", VERSION_HEADER: MODERN_VERSION}
@@ -35,7 +35,7 @@ class HttpUpstream:
     def __init__(self, connection: Connection, limits: Limits) -> None:
         self.connection = connection
         self._limit = limits.message_bytes
-        self._silence_timers = silence_timers(limits.server_seconds)
+        self._server_seconds = limits.server_seconds
         self._ids = count(1)
 
     async def send(self, request: Request, notify: Notify) -> Response:
@@ -44,18 +44,17 @@ class HttpUpstream:
         except RpcError as problem:
             return Response(error=problem.error, status=400)
         id = next(self._ids)
-        with SilenceLimit(self._silence_timers) as silence:
+        async with SilenceLimit(self._server_seconds) as silence:
             reply = await self.connection.send("POST", headers, encode_outgoing(request, id))
             if (body := arrived_body(reply, self._limit)) is not None:
-                return await _response_in(reply, id, body, request.caller)
+                return await _response_in(reply, id, body)
             with self.connection.reading(reply):
                 events = ReplyReader(reply, self._limit, silence, account=request.caller.account)
                 if is_event_stream(reply):
                     return await _follow_stream(events, reply, id, request, notify, silence)
-                return await _response_in(reply, id, (await anext(events)).data, request.caller)
+                return await _response_in(reply, id, (await anext(events)).data)
 
     async def close(self) -> None:
-        self._silence_timers.close()
         await self.connection.close()
 
     def _headers(self, request: Request) -> dict[str, str]:
@@ -76,12 +75,9 @@ class HttpUpstream:
         return headers
 
 
-async def _response_in(reply: ClientResponse, id: int, body: bytes, caller: Caller) -> Response:
+async def _response_in(reply: ClientResponse, id: int, body: bytes) -> Response:
     try:
-        if len(body) <= BRIEF_BYTES:  # A small reply is spared the steps.
-            message = decode(body)
-        else:
-            message = await in_turns(decoding(body), len(body), caller.account.name)
+        message = await read_message(decode, body)
     except Malformed as problem:
         raise no_response_fault(reply, _unreadable(problem, id) or "no JSON-RPC response") from None
     if not is_response_to(message, id):
@@ -103,7 +99,7 @@ async def _follow_stream(
         if event.name != "message" or not event.data:
             continue
         try:
-            message = await in_turns(decoding(event.data), len(event.data), request.caller.account.name)
+            message = await read_message(decode, event.data)
         except Malformed as problem:
             ending = (
                 _unreadable(problem, id)

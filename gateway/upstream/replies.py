@@ -1,5 +1,6 @@
 """A server's HTTP reply, which is one JSON body or a stream of events (basic/transports/streamable-http)."""
 
+import asyncio
 from collections.abc import Callable
 
 from aiohttp import ClientResponse
@@ -7,13 +8,14 @@ from aiohttp import ClientResponse
 from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM
 from gateway.shares.budget import SMALL_BYTES, UNCOUNTED, Account
-from gateway.turns import Turn
 from gateway.upstream.intake import Intake
 from gateway.upstream.silence import SilenceLimit
 from gateway.upstream.wire import TooLarge
 
 PARSED_BYTES = 16 * 1024
-"""How much of a stream is parsed between two chances to give way."""
+"""How much of a stream is parsed at a time."""
+READS_AT_ONCE = 32
+"""After this many chunks and events, others are served: awaiting what has arrived lets nobody run."""
 
 
 def is_event_stream(reply: ClientResponse) -> bool:
@@ -42,7 +44,7 @@ class ReplyReader:
     and `count` is told the size of each chunk. An async generator would cost a task to close it early.
     """
 
-    __slots__ = ("_content", "_count", "_events", "_intake", "_limit", "_parser", "_silence", "_turn")
+    __slots__ = ("_content", "_count", "_events", "_intake", "_limit", "_parser", "_reads", "_silence")
 
     def __init__(
         self,
@@ -57,7 +59,7 @@ class ReplyReader:
         self._silence = silence
         self._count = count
         self._intake = Intake(account, silence)
-        self._turn = Turn()
+        self._reads = 0
         self._parser = sse.Parser(limit) if is_event_stream(reply) else None
         self._events: list[sse.Event] | None = None
         """What is left of the last chunk, in reverse order. None before the first chunk."""
@@ -72,7 +74,7 @@ class ReplyReader:
             self._intake.pass_on()
             if self._silence and self._events is not None:
                 self._silence.restart()
-            await self._turn.give_way()
+            await self._give_way()
             if self._parser is None or not (chunk := await self._content.read(PARSED_BYTES)):
                 raise StopAsyncIteration
             self._events = self._events_in(chunk, self._parser)
@@ -80,8 +82,7 @@ class ReplyReader:
                 await self._intake.make_room()
         if self._silence:
             self._silence.pause()
-        if self._parser:
-            await self._turn.give_way()
+        await self._give_way()
         return self._events.pop()
 
     async def _read_body(self) -> bytes:
@@ -96,9 +97,13 @@ class ReplyReader:
                 self._silence.restart()
             if self._intake.note(chunk, ends_message=False):
                 await self._intake.make_room()
-            if self._content.total_bytes > size:  # Otherwise the next read waits anyway.
-                await self._turn.give_way()
+            await self._give_way()
         return b"".join(chunks)
+
+    async def _give_way(self) -> None:
+        self._reads += 1
+        if self._reads % READS_AT_ONCE == 0:
+            await asyncio.sleep(0)
 
     def _events_in(self, chunk: bytes, parser: sse.Parser) -> list[sse.Event]:
         if self._count:

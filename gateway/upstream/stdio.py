@@ -22,7 +22,7 @@ from gateway.protocol.jsonrpc import (
 from gateway.settings.models import Limits
 from gateway.upstream.child import ChildProcess, Command, start_child
 from gateway.upstream.seam import Notify, NotSent, OutcomeUnknown, Request, UpstreamFault
-from gateway.upstream.silence import SilenceLimit, silence_timers
+from gateway.upstream.silence import SilenceLimit
 from gateway.upstream.wire import CANCELLED, PROGRESS, encode_outgoing, read_incoming
 
 log = logging.getLogger("eragate")
@@ -52,7 +52,7 @@ class StdioUpstream:
         self._command = command
         self._limit = limits.message_bytes
         self._shared = shared
-        self._silence_timers = silence_timers(limits.server_seconds)
+        self._server_seconds = limits.server_seconds
         self._ids = count(1)
         self._calls: dict[object, _PendingRequest] = {}
         self._child: ChildProcess | None = None
@@ -70,7 +70,7 @@ class StdioUpstream:
         id = next(self._ids)
         child = self._child
         try:
-            with SilenceLimit(self._silence_timers) as silence:
+            async with SilenceLimit(self._server_seconds) as silence:
                 while child is None or not child.is_open() or not child.writable.is_set():
                     child = await self._running_child()
                     await child.writable.wait()
@@ -82,7 +82,6 @@ class StdioUpstream:
 
     async def close(self) -> None:
         self._closed = True
-        self._silence_timers.close()
         if self._child:
             self._child.end()
         try:

@@ -13,13 +13,13 @@ from statistics import median
 from tests.bench.arms import ERAGATE
 from tests.bench.clients import HEADERS, LEGACY, check, connections, initialize
 from tests.bench.processes import running
-from tests.bench.report import MIB, Findings, Target, progress, ratios, table
+from tests.bench.report import MIB, Findings, Target, progress, table
 from tests.support import floods
 
 SIZES_MIB = (3, 30)
 REPEATS = 5
 PING_SECONDS = 0.005
-MEMORY_TIMES, CPU_TIMES, WAIT_SECONDS, WAIT_TIMES = 6, 4, 0.25, 2
+MEMORY_TIMES, CPU_MS_A_MIB, WAIT_SECONDS = 6, 50, 1
 SERVER = (sys.executable, "-m", "tests.bench.flood_server")
 DONE, REFUSED, STRUCTURED = b'"done"', b'"error"', b"structuredContent"
 
@@ -29,8 +29,6 @@ class Cost:
     memory_bytes: int
     cpu_seconds: float
     wait_seconds: float
-    cpu_times: float | None = None
-    """The CPU in times that of a string of the same size, which the same gateway carried by turns."""
 
 
 class Session:
@@ -77,11 +75,10 @@ async def cpu_seconds_of(tree, work):
     return tree.cpu_seconds() - began
 
 
-async def cost_of(flags, body, expected, version=LEGACY, string=None, copies=1):
+async def cost_of(flags, body, expected, version=LEGACY, copies=1):
     """In a new gateway, since memory that one message has freed would hide what the next one takes.
 
-    With no `version` the sender has no session. `string` is the body and the expected answer of the call
-    to compare with. `copies` of the body are sent at once.
+    With no `version` the sender has no session. `copies` of the body are sent at once.
     """
     async with (
         running(ERAGATE, "serve", "--listen", "127.0.0.1:0", *flags) as (tree, url),
@@ -97,13 +94,11 @@ async def cost_of(flags, body, expected, version=LEGACY, string=None, copies=1):
         await bystander.post(floods.call_with(b"1"), DONE)
         idle = tree.root.memory_info().rss
         await send()
-        memory, cpu, string_cpu, waits = peak_bytes(tree.pid) - idle, [], [], []
+        memory, cpu, waits = peak_bytes(tree.pid) - idle, [], []
         for _ in range(REPEATS):
             cpu.append(await cpu_seconds_of(tree, send()))
-            if string:
-                string_cpu.append(await cpu_seconds_of(tree, sender.post(*string)))
             waits.append(await worst_wait(bystander, send()))
-        cost = Cost(memory, median(cpu), median(waits), median(ratios(cpu, string_cpu)) if string else None)
+        cost = Cost(memory, median(cpu), median(waits))
         progress(f"    {cost}")
         return cost
 
@@ -111,18 +106,16 @@ async def cost_of(flags, body, expected, version=LEGACY, string=None, copies=1):
 async def shape_costs(upstream, mib):
     """By shape and sender."""
     costs, flags = {}, ("--upstream", upstream)
-    sent = floods.call_with(floods.SHAPES["string"](mib * MIB)), DONE
-    fetched = floods.call_with(b"1", f"shape/string/{mib * MIB}"), STRUCTURED
     for shape, build in floods.SHAPES.items():
         progress(f"  {shape}, {mib} MiB")
         is_broken = shape.startswith("broken")
         body = floods.call_with(build(mib * MIB))
-        costs[shape, "client"] = await cost_of(flags, body, REFUSED if is_broken else DONE, string=sent)
+        costs[shape, "client"] = await cost_of(flags, body, REFUSED if is_broken else DONE)
         body = floods.call_with(b"1", f"shape/{shape}/{mib * MIB}")
         async with connections() as http:  # The server builds its answer now, and keeps it.
             await Session(http, upstream).post(body, STRUCTURED)
         expected = b"unknown" if is_broken else STRUCTURED
-        costs[shape, "server"] = await cost_of(flags, body, expected, string=fetched)
+        costs[shape, "server"] = await cost_of(flags, body, expected)
     return costs
 
 
@@ -160,7 +153,7 @@ async def flood_costs(flags):
 def shapes_table(costs):
     def cell(mib, shape, sender):
         it = costs[mib][shape, sender]
-        cpu = f"{it.cpu_seconds * 1000:.0f} ({it.cpu_times:.1f})"
+        cpu = f"{it.cpu_seconds * 1000:.0f}"
         return f"{it.memory_bytes / MIB / mib:.1f} / {cpu} / {it.wait_seconds * 1000:.0f}"
 
     places = [(mib, sender) for sender in ("client", "server") for mib in SIZES_MIB]
@@ -184,10 +177,9 @@ def targets(costs, beside):
         for (shape, sender), cost in costs[mib].items()
     ]
     memory = {name: cost.memory_bytes / MIB / mib for name, mib, cost in each}
-    cpu = {name: cost.cpu_times for name, _, cost in each}
+    cpu = {name: cost.cpu_seconds * 1000 / mib for name, mib, cost in each}
     waits = {name: cost.wait_seconds for name, _, cost in each}
     waits |= {name: cost.wait_seconds for name, cost in beside.items()}
-    patience = max(WAIT_SECONDS, WAIT_TIMES * costs[30]["string", "client"].wait_seconds)
     return [
         worst(
             "Memory for a message, worst shape",
@@ -195,8 +187,8 @@ def targets(costs, beside):
             MEMORY_TIMES,
             memory,
         ),
-        worst("CPU for a message, worst shape", f"at most {CPU_TIMES} times a string's", CPU_TIMES, cpu),
-        worst("A bystander's worst wait", f"at most {patience:.2f} s", patience, waits),
+        worst("CPU for a message, worst shape", f"at most {CPU_MS_A_MIB} ms a MiB", CPU_MS_A_MIB, cpu),
+        worst("A bystander's worst wait", f"at most {WAIT_SECONDS} s", WAIT_SECONDS, waits),
     ]
 
 
@@ -213,7 +205,7 @@ async def measure(options):
         }
         for name, cost in beside.items()
     ]
-    legend = "Memory in times the size / CPU in ms (times a string's) / a bystander's worst wait in ms."
+    legend = "Memory in times the size / CPU in ms / a bystander's worst wait in ms."
     data = [
         {"shape": shape, "sender": sender, "mib": mib, **asdict(cost)}
         for mib in SIZES_MIB

@@ -14,7 +14,6 @@ from gateway.protocol.envelope import MRTR_FIELDS
 from gateway.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, fields, load
 from gateway.shares.budget import SMALL_BYTES, Hold
-from gateway.timers import Timers
 from gateway.upstream.seam import Caller, Notify, NotSent, OutcomeUnknown, Request, UpstreamFault
 
 HANDLE_PREFIX = "eragate-lift."
@@ -75,7 +74,8 @@ class ParkedCalls:
         self.address = HANDLE_PREFIX + secrets.token_hex(8)
         self._usage = usage
         self._parked: dict[str, _RunningCall] = {}
-        self._timers = Timers(seconds, self._expire)
+        self._seconds = seconds
+        self._timers: dict[str, asyncio.TimerHandle] = {}
         self._tasks = BackgroundTasks()
 
     async def begin(self, call: LiftedCall) -> Response:
@@ -95,7 +95,7 @@ class ParkedCalls:
             raise BadHandle
         running.call.check(retry.answers)
         del self._parked[retry.handle]
-        self._timers.stop(retry.handle)
+        self._timers.pop(retry.handle).cancel()
         try:
             await running.call.resume(retry.answers, retry.meta, caller, notify)
             return await self._follow(running)
@@ -106,7 +106,8 @@ class ParkedCalls:
             raise
 
     async def close(self) -> None:
-        self._timers.close()
+        while self._timers:
+            self._timers.popitem()[1].cancel()
         self._parked.clear()
         await self._tasks.close()
 
@@ -149,8 +150,9 @@ class ParkedCalls:
         running.binding = running.binding or binding_of(running.call.request)
         handle = f"{self.address}.{secrets.token_hex(16)}"
         self._parked[handle] = running
-        self._timers.restart(handle)
+        self._timers[handle] = asyncio.get_running_loop().call_later(self._seconds, self._expire, handle)
         return handle
 
     def _expire(self, handle: str) -> None:
+        del self._timers[handle]
         self._parked.pop(handle).task.cancel()

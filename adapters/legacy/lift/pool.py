@@ -1,5 +1,6 @@
 """LEGACY: the sessions at one old server, lent to modern requests."""
 
+import asyncio
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,6 @@ from gateway.protocol.envelope import CLIENT_CAPABILITIES, MRTR_METHODS
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Message
 from gateway.shares.ledger import Ledger
-from gateway.timers import Timers
 from gateway.upstream.context import owner_of
 from gateway.upstream.seam import NotSent, Request
 
@@ -54,11 +54,11 @@ class SessionPool:
         self._most = most
         self._loans: dict[LiftedSession, _Loan] = {}
         self._by_key: dict[Hashable, list[LiftedSession]] = {}
-        self._idle: dict[LiftedSession, None] = {}
-        """The sessions without users, the longest idle first."""
+        self._idle: dict[LiftedSession, asyncio.TimerHandle] = {}
+        """The sessions without users, the longest idle first, and the timer that ends each."""
         self._shares = Ledger()
         self._watchers: dict[Hashable, list[Watcher]] = {}
-        self._idle_timers = Timers(idle_seconds, self._end)
+        self._idle_seconds = idle_seconds
         self._endings = BackgroundTasks()
         self._is_closed = False
 
@@ -79,7 +79,8 @@ class SessionPool:
             self._shares.add(loan.account, 1)
         loan.users += 1
         loan.is_taken |= takes
-        self._idle.pop(session, None)
+        if timer := self._idle.pop(session, None):
+            timer.cancel()
         try:
             yield session
         finally:
@@ -112,7 +113,6 @@ class SessionPool:
 
     async def close(self) -> None:
         self._is_closed = True
-        self._idle_timers.close()
         for session in list(self._loans):
             self._tell_watchers(session, None)
             self._end(session)
@@ -156,8 +156,7 @@ class SessionPool:
         if session.is_spent or session not in self._loans:
             self._end(session)
             return
-        self._idle[session] = None
-        self._idle_timers.restart(session)
+        self._idle[session] = asyncio.get_running_loop().call_later(self._idle_seconds, self._end, session)
         if len(self._idle) > max(self._most // 2, 1):  # Relayed sessions need children too.
             self._end(next(iter(self._idle)))
 
@@ -166,8 +165,8 @@ class SessionPool:
         if loan is None or (loan.users and not self._is_closed):
             return
         del self._loans[session]
-        self._idle.pop(session, None)
-        self._idle_timers.stop(session)
+        if timer := self._idle.pop(session, None):
+            timer.cancel()
         self._by_key[loan.key].remove(session)
         if not self._by_key[loan.key]:
             del self._by_key[loan.key]

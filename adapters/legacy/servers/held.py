@@ -12,9 +12,8 @@ from adapters.legacy.servers.switchboard import Switchboard
 from adapters.legacy.settings import LegacyLimits
 from gateway.background import BackgroundTasks, Usage
 from gateway.protocol.jsonrpc import Message, Response, encode
-from gateway.timers import Timers
 from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault
-from gateway.upstream.silence import SilenceLimit, silence_timers
+from gateway.upstream.silence import SilenceLimit
 
 log = logging.getLogger("eragate")
 
@@ -29,6 +28,7 @@ class _Held:
         self.switchboard = Switchboard(limits)
         self.usage = Usage()
         self.pipe: Pipe | None = None
+        self.idle_timer: asyncio.TimerHandle | None = None
         self.is_session = False
         """The server has answered `initialize`. Until then it may be of either era, or broken."""
         self.fault: UpstreamFault | None = None
@@ -52,8 +52,6 @@ class HeldLink:
         """A pipe that is closing keeps its place, and a new one waits for that."""
         self._sessions: dict[str, _Held] = {}
         self._runs = BackgroundTasks()
-        self._idle_timers = Timers(limits.child_idle_seconds, self._expire)
-        self._silence_timers = silence_timers(limits.server_seconds)
         self._is_closed = False
 
     @property
@@ -96,21 +94,22 @@ class HeldLink:
     async def request(
         self, remote: ServerSession, caller: Caller, request: Message, deliver: Deliver, can_ask: bool = True
     ) -> Response:
-        with (
-            self._using(remote) as (pipe, switchboard),
-            SilenceLimit(self._silence_timers) as silence,
-            switchboard.following(request, can_ask, silence) as mailbox,
-        ):
-            await pipe.send(caller, encode(request))
-            while (message := await mailbox.next()).method is not None:
-                silence.pause()
-                await deliver(message)
-                silence.restart()
-            return Response(message.result, message.error)
+        async with SilenceLimit(self._limits.server_seconds) as silence:
+            with (
+                self._using(remote) as (pipe, switchboard),
+                switchboard.following(request, can_ask, silence) as mailbox,
+            ):
+                await pipe.send(caller, encode(request))
+                while (message := await mailbox.next()).method is not None:
+                    silence.pause()
+                    await deliver(message)
+                    silence.restart()
+                return Response(message.result, message.error)
 
     async def tell(self, remote: ServerSession, caller: Caller, message: Message) -> None:
-        with self._using(remote) as (pipe, _), SilenceLimit(self._silence_timers):
-            await pipe.send(caller, encode(message))
+        with self._using(remote) as (pipe, _):
+            async with SilenceLimit(self._limits.server_seconds):
+                await pipe.send(caller, encode(message))
 
     async def listen(
         self, remote: ServerSession, caller: Caller, cursor: Cursor, deliver: Deliver, opened: asyncio.Event
@@ -129,8 +128,6 @@ class HeldLink:
 
     async def close(self) -> None:
         self._is_closed = True
-        self._idle_timers.close()
-        self._silence_timers.close()
         for id in list(self._sessions):
             self._stop(id)
         try:
@@ -143,13 +140,15 @@ class HeldLink:
         id = remote.id or ""
         if (held := self._sessions.get(id)) is None or held.pipe is None:
             raise SessionLost
-        self._idle_timers.stop(id)
+        if held.idle_timer:
+            held.idle_timer.cancel()
         try:
             with held.usage:
                 yield held.pipe, held.switchboard
         finally:
             if not held.usage.count and id in self._sessions:
-                self._idle_timers.restart(id)
+                loop = asyncio.get_running_loop()
+                held.idle_timer = loop.call_later(self._limits.child_idle_seconds, self._expire, id)
 
     async def _run(self, id: str, held: _Held, caller: Caller) -> None:
         try:
@@ -177,7 +176,8 @@ class HeldLink:
 
     def _forget(self, id: str, fault: UpstreamFault) -> _Held | None:
         if held := self._sessions.pop(id, None):
-            self._idle_timers.stop(id)
+            if held.idle_timer:
+                held.idle_timer.cancel()
             held.fault = fault
             held.settled.set()
             held.switchboard.end(fault, SessionLost())

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 
@@ -20,17 +20,17 @@ from adapters.legacy.servers.link import (
     is_question,
     own_request,
 )
+from gateway.large_messages import read_message
 from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
 from gateway.protocol.jsonrpc import Message, Response, encode
-from gateway.protocol.reading import Malformed, decoding_all
+from gateway.protocol.reading import Malformed, decode_all
 from gateway.settings.models import Limits
-from gateway.turns import in_turns
 from gateway.upstream.connection import no_response_fault
 from gateway.upstream.rejections import without_secrets
 from gateway.upstream.replies import is_event_stream
 from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault
-from gateway.upstream.silence import SilenceLimit, silence_timers
+from gateway.upstream.silence import SilenceLimit
 from gateway.upstream.wire import TooLarge, is_response_to
 
 log = logging.getLogger("eragate")
@@ -40,10 +40,10 @@ _NO_SESSION = re.compile(rb"session|not initiali[sz]ed", re.IGNORECASE)
 _REFUSAL_BYTES = 4096
 
 
-async def messages_in(event: sse.Event, owner: Hashable) -> list[Message]:
+async def messages_in(event: sse.Event) -> list[Message]:
     if event.name == "message" and event.data:
         with suppress(Malformed):
-            found = await in_turns(decoding_all(event.data), len(event.data), owner)
+            found = await read_message(decode_all, event.data)
             return [without_secrets(message) for message, _ in found]
     return []
 
@@ -58,7 +58,6 @@ class StreamableLink:
     def __init__(self, access: HttpAccess, limits: Limits) -> None:
         self._access = access
         self._limits = limits
-        self._silence_timers = silence_timers(limits.server_seconds)
 
     async def open(self, caller: Caller, initialize: Message) -> tuple[Response, ServerSession]:
         remote = ServerSession()
@@ -67,7 +66,7 @@ class StreamableLink:
     async def request(
         self, remote: ServerSession, caller: Caller, request: Message, deliver: Deliver, can_ask: bool = True
     ) -> Response:
-        with SilenceLimit(self._silence_timers) as silence:
+        async with SilenceLimit(self._limits.server_seconds) as silence:
             inbox = _Inbox(caller, Cursor(), deliver, request, silence)
             try:
                 async with self._send("POST", remote, caller, encode(request)) as reply:
@@ -85,11 +84,13 @@ class StreamableLink:
             return await self._resume(remote, caller, inbox)
 
     async def tell(self, remote: ServerSession, caller: Caller, message: Message) -> None:
-        with SilenceLimit(self._silence_timers):
-            async with self._send("POST", remote, caller, encode(message)) as reply:
-                await self._check_session(reply, remote, caller)
-                if reply.status >= 500:
-                    raise no_response_fault(reply, "an error")
+        async with (
+            SilenceLimit(self._limits.server_seconds),
+            self._send("POST", remote, caller, encode(message)) as reply,
+        ):
+            await self._check_session(reply, remote, caller)
+            if reply.status >= 500:
+                raise no_response_fault(reply, "an error")
 
     async def listen(
         self, remote: ServerSession, caller: Caller, cursor: Cursor, deliver: Deliver, opened: asyncio.Event
@@ -109,19 +110,19 @@ class StreamableLink:
             raise
 
     async def try_credentials(self, caller: Caller) -> None:
-        with SilenceLimit(self._silence_timers):
-            async with self._send("POST", ServerSession(), caller, encode(own_request("ping"))) as reply:
-                if reply.status == 429 or reply.status >= 500:
-                    raise no_response_fault(reply, "an error")
+        async with (
+            SilenceLimit(self._limits.server_seconds),
+            self._send("POST", ServerSession(), caller, encode(own_request("ping"))) as reply,
+        ):
+            if reply.status == 429 or reply.status >= 500:
+                raise no_response_fault(reply, "an error")
 
     async def end(self, remote: ServerSession, caller: Caller) -> None:
         if remote.id:
-            with SilenceLimit(self._silence_timers):
-                async with self._send("DELETE", remote, caller, None):
-                    pass
+            async with SilenceLimit(self._limits.server_seconds), self._send("DELETE", remote, caller, None):
+                pass
 
     async def close(self) -> None:
-        self._silence_timers.close()
         await self._access.close()
 
     async def _check_session(self, reply: ClientResponse, remote: ServerSession, caller: Caller) -> None:
@@ -133,8 +134,11 @@ class StreamableLink:
 
     async def _is_lost(self, remote: ServerSession, caller: Caller) -> bool:
         """Tell by a ping whether the session is lost: many servers give that the 400 of a bad request."""
-        with suppress(UpstreamFault), SilenceLimit(self._silence_timers):
-            async with self._send("POST", remote, caller, encode(own_request("ping"))) as reply:
+        with suppress(UpstreamFault):
+            async with (
+                SilenceLimit(self._limits.server_seconds),
+                self._send("POST", remote, caller, encode(own_request("ping"))) as reply,
+            ):
                 if reply.status == 400:
                     return bool(_NO_SESSION.search(await reply.content.read(_REFUSAL_BYTES)))
                 return reply.status == 404
@@ -188,7 +192,7 @@ class _Inbox:
             self.cursor.event_id = event.id or self.cursor.event_id
             if event.retry_ms is not None:
                 self.cursor.retry_seconds = event.retry_ms / 1000
-            for message in await messages_in(event, self.caller.account.name):
+            for message in await messages_in(event):
                 if message.method is not None:
                     if self.silence and is_question(message):
                         self.silence.lift()  # The server may be waiting for a person.

@@ -75,6 +75,6 @@ class _StreamPipe:
 
     async def read(self) -> str:
         async for event in self.events:
-            for message in await messages_in(event, owner=id(self)):
+            for message in await messages_in(event):
                 self.receiver.take(message, event.data)
         return "The server closed the session's stream"

@@ -1,7 +1,6 @@
 """LEGACY: what all the sessions of one process share."""
 
 import asyncio
-import operator
 from collections.abc import Callable
 
 from adapters.legacy.calls.driver import CallDriver
@@ -12,12 +11,11 @@ from gateway.protocol.jsonrpc import Response
 from gateway.shares.budget import Hold
 from gateway.shares.ledger import Ledger
 from gateway.telemetry.report import Observer, RefusalObserver, RefusalReport
-from gateway.timers import Timers
 from gateway.upstream.seam import Caller
 
 
 class Runtime:
-    """The process's open calls, background work and timers, and its way to the settings in force."""
+    """The process's open calls and background work, and its way to the settings in force."""
 
     def __init__(self, settings: Callable[[], LegacySettings], observe: Observer) -> None:
         self.settings = settings
@@ -34,8 +32,6 @@ class Runtime:
         self.is_draining = False
         self.claims_allowed_at = 0.0
         """Until this time no answer may claim a call: see `CallHost.claims_allowed_at`."""
-        self.in_a_second: Timers[Callable[[], None]] = Timers(1, operator.call)
-        """Calls each function that is given to `restart` a second later, unless it is stopped."""
         self._background = BackgroundTasks(EXPECTED_FAILURES)
         self.spawn = self._background.spawn
 
@@ -49,5 +45,4 @@ class Runtime:
 
     async def close(self, seconds: float) -> None:
         """Give background work, such as telling a server of a cancellation, a moment to finish."""
-        self.in_a_second.close()
         await self._background.close(seconds)

@@ -15,12 +15,12 @@ from gateway.background import until
 from gateway.front.failures import internal
 from gateway.front.modern import is_modern
 from gateway.front.responder import Outgoing, within_budget
+from gateway.large_messages import read_message
 from gateway.protocol.envelope import MODERN_VERSION
 from gateway.protocol.errors import INVALID_REQUEST, METHOD_NOT_FOUND, RpcError
 from gateway.protocol.jsonrpc import Id, Message, Response, encode_response
-from gateway.protocol.reading import Malformed, decoding, is_batch
+from gateway.protocol.reading import Malformed, decode, is_batch
 from gateway.shares.budget import SMALL_BYTES
-from gateway.turns import Turn, in_turns
 from gateway.upstream.seam import Caller, Challenge
 
 Write = Callable[[bytes], Awaitable[None]]
@@ -63,7 +63,6 @@ class ClientConnection:
         self._is_closed = False
         self._handshake: asyncio.Timeout | None = None
         self._writes = 0
-        self._turn = Turn()
         self._opening = asyncio.Lock()
         self._own_stream: asyncio.Task[None] | None = None
 
@@ -81,7 +80,7 @@ class ClientConnection:
                 return
             if message is None:
                 nesting = self._sessions.runtime.settings().limits.nesting
-                message = await in_turns(decoding(data, nesting), len(data), self.caller.account.name)
+                message = await read_message(decode, data, nesting)
             id = dispatch.request_id(message)
             if self._own_stream is None and id is not None:
                 async with self._opening:
@@ -110,7 +109,7 @@ class ClientConnection:
         """Take no more from a client that is not taking its answers, or they would pile up without end."""
         limit = self._sessions.runtime.settings().limits.session_calls
         await until(lambda: self._writes < limit, math.inf)
-        await self._turn.give_way()
+        await asyncio.sleep(0)  # Awaiting a message that has already arrived lets nobody else run.
 
     async def finish_calls(self) -> None:
         """The client sends no more, but still reads: answer all that it has asked."""

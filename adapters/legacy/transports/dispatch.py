@@ -13,15 +13,14 @@ from adapters.legacy.sessions.handshake import client_info, open_session
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session
 from gateway.front.failures import EXPECTED_FAILURES, internal, response_for
+from gateway.large_messages import read_message
 from gateway.protocol.errors import INVALID_REQUEST, RpcError
 from gateway.protocol.jsonrpc import Id, Message, Response, encode_response, fields
-from gateway.protocol.reading import Malformed, decoding, splitting
-from gateway.protocol.steps import Steps
+from gateway.protocol.reading import Malformed, decode, split
 from gateway.settings.models import Limits
 from gateway.shares.budget import SMALL_BYTES
 from gateway.telemetry.causes import cause_of
 from gateway.telemetry.report import CallReport, Client
-from gateway.turns import in_turns
 from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown
 
 log = logging.getLogger("eragate")
@@ -130,7 +129,7 @@ async def batch(session: Session, data: bytes, caller: Caller, channel: ReplyCha
     """Treat each item as if it had come alone. False if no response will follow."""
     if "batches" not in session.features:
         raise Malformed(INVALID_REQUEST, f"Protocol version {session.client.protocol} has no batches")
-    messages = await in_turns(_decoding_batch(data, session.limits), len(data), caller.account.name)
+    messages = await read_message(_decode_batch, data, session.limits)
     answered = sum(isinstance(m, Malformed) or request_id(m) is not None for m in messages)
     gathered = BatchChannel(channel, answered, caller.account)
     for message in messages:
@@ -143,19 +142,18 @@ async def batch(session: Session, data: bytes, caller: Caller, channel: ReplyCha
     return answered > 0
 
 
-def splitting_batch(data: bytes, limits: Limits) -> Steps[list[bytes]]:
-    return splitting(data, limits.nesting, limits.session_calls, "limits.session_calls")
+def split_batch(data: bytes, limits: Limits) -> list[bytes]:
+    return split(data, limits.nesting, limits.session_calls, "limits.session_calls")
 
 
-def _decoding_batch(data: bytes, limits: Limits) -> Steps[list[Message | Malformed]]:
-    if not (items := (yield from splitting_batch(data, limits))):
+def _decode_batch(data: bytes, limits: Limits) -> list[Message | Malformed]:
+    if not (items := split_batch(data, limits)):
         reason = f"A batch holds from 1 to limits.session_calls ({limits.session_calls}) messages"
         raise Malformed(INVALID_REQUEST, reason)
     messages: list[Message | Malformed] = []
     for item in items:
-        yield
         try:
-            messages.append((yield from decoding(item)))
+            messages.append(decode(item))
         except Malformed as problem:
             messages.append(problem)
     return messages

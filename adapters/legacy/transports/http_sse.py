@@ -19,12 +19,12 @@ from gateway.front.body import read_body
 from gateway.front.failures import EXPECTED_FAILURES
 from gateway.front.http import EventStream, Refusal
 from gateway.front.server import Front
+from gateway.large_messages import read_message
 from gateway.protocol import sse
 from gateway.protocol.jsonrpc import Message, encode, load
-from gateway.protocol.reading import Malformed, decoding, is_batch
+from gateway.protocol.reading import Malformed, decode, is_batch
 from gateway.shares.ledger import Ledger
 from gateway.store.base import StoreError
-from gateway.turns import in_turns
 from gateway.upstream.seam import Caller
 
 TRANSPORT = "http+sse"
@@ -90,9 +90,9 @@ class HttpSse:
             body = await read_body(request, limits, skim=True)
             if id in self._clients or self._sessions.store.shared:
                 if is_batch(body):
-                    await in_turns(dispatch.splitting_batch(body, limits), len(body), caller.account.name)
+                    await read_message(dispatch.split_batch, body, limits)
                 else:
-                    message = await in_turns(decoding(body, limits.nesting), len(body), caller.account.name)
+                    message = await read_message(decode, body, limits.nesting)
         except Malformed as problem:
             if not problem.is_addressed:
                 raise

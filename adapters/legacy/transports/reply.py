@@ -51,14 +51,13 @@ class Reply(Responder):
 
     async def wait(self, call: CallDriver | None) -> web.StreamResponse:
         """Wait for the reply to finish, or raise its `Challenge`. A client that hangs up cancels this."""
-        self._call, timers = call, self._session.runtime.in_a_second
+        self._call = call
         if self.resumable:
             # The 1.x OAuth client sends nothing else, not even a cancellation, until it has seen headers.
-            timers.restart(self._on_timer)
+            self._timer = self._session.runtime.loop.call_later(1, self._on_timer)
         try:
             response = await self._done
         finally:
-            timers.stop(self._on_timer)
             if self._timer:
                 self._timer.cancel()
             if call:

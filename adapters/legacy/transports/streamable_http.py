@@ -21,10 +21,10 @@ from gateway.front.failures import EXPECTED_FAILURES
 from gateway.front.http import Refusal, accepted_types
 from gateway.front.modern import is_modern
 from gateway.front.responder import Responder
+from gateway.large_messages import read_message
 from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
 from gateway.protocol.jsonrpc import Id, Message, Response, encode_response
-from gateway.protocol.reading import Malformed, decode, decoding, is_batch
-from gateway.turns import in_turns
+from gateway.protocol.reading import Malformed, decode, is_batch
 from gateway.upstream.rejections import Denial
 from gateway.upstream.seam import Caller, Challenge
 
@@ -56,10 +56,7 @@ class StreamableHttp:
                 return await self._post_batch(request, caller, body)
             if has_session and len(body) > HANDSHAKE_BYTES:
                 await self._check_session(request, caller)
-            if len(body) <= limits.nesting:  # A small call is spared the coroutines.
-                message = decode(body)
-            else:
-                message = await in_turns(decoding(body, limits.nesting), len(body), caller.account.name)
+            message = await read_message(decode, body, limits.nesting)
         except Malformed as problem:
             if has_session and problem.id is not None:
                 return await self._answer(request, problem.id, self._runtime.refuse(problem, caller))

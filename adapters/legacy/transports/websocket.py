@@ -10,7 +10,6 @@ from typing import cast
 from weakref import WeakKeyDictionary
 
 from multidict import CIMultiDict
-from websockets import http11
 from websockets.asyncio.server import Server, ServerConnection, serve
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
@@ -25,7 +24,6 @@ from adapters.legacy.transports.websocket_limits import CLOSE_SECONDS, LimitedCo
 from gateway.front.auth.sites import MCP_PATH, mount_path, public_base
 from gateway.front.delivery import Delivery, cut_off
 from gateway.front.http import Refusal, challenge_response
-from gateway.front.listener import HEADER_BYTES
 from gateway.front.server import Front, warn_if_exposed
 from gateway.front.tls import renewing
 from gateway.protocol.reading import too_large
@@ -43,9 +41,6 @@ _SLACK_BYTES = 1 << 20
 # The library's debug lines hold whole frames and headers.
 _log = logging.getLogger("eragate.websockets")
 _log.setLevel(logging.CRITICAL)
-
-# A token that lists a user's groups outgrows the library's 8 KiB, a limit for which it takes no argument.
-http11.MAX_LINE_LENGTH = HEADER_BYTES
 
 
 class WebSockets:

@@ -18,8 +18,7 @@ from gateway.protocol.jsonrpc import (
     one_line,
     required,
 )
-from gateway.protocol.reading import Malformed, decode, decoding, is_batch, splitting
-from gateway.protocol.steps import at_once
+from gateway.protocol.reading import Malformed, decode, is_batch, split
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 
@@ -112,8 +111,8 @@ def test_damaged_bytes_are_refused_or_yield_valid_json(data, damage):
     for at, length, splice in damage:
         data = data[:at] + splice + data[at + length :]
     try:
-        items = at_once(splitting(data, 256)) if is_batch(data) else []
-        messages = [at_once(decoding(item, 256)) for item in items or [data]]
+        items = split(data, 256) if is_batch(data) else []
+        messages = [decode(item, 256) for item in items or [data]]
     except Malformed as refusal:
         assert json.loads(encode_response(refusal.id, Response(error=refusal.error)))["error"]["message"]
         return
@@ -125,7 +124,7 @@ def test_damaged_bytes_are_refused_or_yield_valid_json(data, damage):
 @given(VALUES, st.integers(1, 4))
 def test_nesting_is_measured_without_counting_brackets_in_strings(value, limit):
     try:
-        at_once(splitting(json.dumps([value]).encode(), limit + 1))
+        split(json.dumps([value]).encode(), limit + 1)
     except Malformed as refusal:
         assert depth(value) > limit and "limits.nesting" in str(refusal)
     else:
@@ -134,7 +133,7 @@ def test_nesting_is_measured_without_counting_brackets_in_strings(value, limit):
 
 def test_a_batch_is_split_and_a_single_message_is_not():
     assert is_batch(batch := b'\xef\xbb\xbf [1, {"a":[2]}]')
-    assert at_once(splitting(batch)) == [b"1", b'{"a":[2]}']
+    assert split(batch) == [b"1", b'{"a":[2]}']
     assert not is_batch(call(b"{}"))
 
 

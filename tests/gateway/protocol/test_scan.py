@@ -1,21 +1,17 @@
 """The scanners against the JSON library, on random values cut into chunks at every kind of place."""
 
 import json
-from contextlib import nullcontext
-from types import SimpleNamespace
 from unittest.mock import patch
 
-import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.protocol import jsonrpc, reading, scan, sse
+from gateway.protocol import scan, sse
 from gateway.protocol.bounds import OPENED_VALUES
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, TooManyValues, encode, field, load, one_line, raw
-from gateway.protocol.reading import Malformed, decode, decoding_all, splitting, too_large
-from gateway.protocol.steps import at_once
+from gateway.protocol.reading import Malformed, decode, decode_all, split, too_large
 from tests.support import floods
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
@@ -55,8 +51,8 @@ def test_depth_and_count_are_those_of_the_decoded_value(value, wrappers, style, 
         value = [value]
     data = written(value, style)
     with patch.object(scan, "CHUNK_BYTES", chunk):
-        assert not at_once(scan.nests_deeper(data, depth(value)))
-        assert not depth(value) or at_once(scan.nests_deeper(data, depth(value) - 1))
+        assert not scan.nests_deeper(data, depth(value))
+        assert not depth(value) or scan.nests_deeper(data, depth(value) - 1)
         assert scan.has_more_values(data, count(value) - 1)
         assert not scan.has_more_values(data, count(value))
 
@@ -67,9 +63,9 @@ def test_a_batch_is_refused_for_its_own_length_alone(items, limit, style, space)
     data = space + written(items, style) + space
     if len(items) > limit:
         with pytest.raises(Malformed, match=rf"from 1 to the.limit \({limit}\)"):
-            at_once(splitting(data, None, limit, "the.limit"))
+            split(data, None, limit, "the.limit")
     else:
-        assert [json.loads(item) for item in at_once(splitting(data, None, limit))] == items
+        assert [json.loads(item) for item in split(data, None, limit)] == items
 
 
 @seeded
@@ -87,7 +83,7 @@ def test_just_the_lone_surrogates_are_mended(pieces, chunk):
     data = f'"{"".join(pieces)}"'.encode()
     expected = json.loads(data).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     with patch.object(scan, "CHUNK_BYTES", chunk):
-        mended = at_once(scan.mending_surrogates(data))
+        mended = scan.mend_surrogates(data)
     assert (load(mended), len(mended)) == (expected, len(data))
 
 
@@ -97,12 +93,12 @@ def test_utf8_is_judged_as_the_codec_judges_it(before, middle, after, chunk):
     data = before.encode() + middle + after.encode()
     with patch.object(scan, "CHUNK_BYTES", chunk):
         if data.decode(errors="ignore").encode() == data:
-            at_once(scan.checking_utf8(data))
+            scan.check_utf8(data)
         else:
             with pytest.raises(UnicodeDecodeError) as expected:
                 data.decode()
             with pytest.raises(UnicodeDecodeError) as found:
-                at_once(scan.checking_utf8(data))
+                scan.check_utf8(data)
             assert found.value.start == expected.value.start
 
 
@@ -139,40 +135,24 @@ MENDED = floods.call_with(floods.SHAPES["irregular, then half an emoji"](1 << 20
 
 
 @pytest.mark.parametrize(
-    ("data", "passes", "refusal"),
-    [
-        (floods.call_with(floods.irregular(1 << 20), id=7), 1, None),
-        (MENDED, 2, None),
-        (MENDED[:-1] + b',"result":[]}', 4, None),
-        (floods.with_wrong_version_last(MENDED), 5, "Not a JSON-RPC message"),
-        (MENDED.replace(b'"method"', b'"mistyped"'), 4, "needs a method"),
-        (b"[%b]" % MENDED, 5, None),
-    ],
-    ids=["valid", "half an emoji", "[] for an object", "wrong version", "no method", "batch"],
+    "data", [MENDED, MENDED[:-1] + b',"result":[]}', b"[%b]" % MENDED], ids=["alone", "[] for {}", "batch"]
 )
-def test_no_step_passes_over_a_large_message_twice(data, passes, refusal):
-    by_step = [0]
+def test_a_large_message_with_half_an_emoji_is_read(data):
+    assert [message.id for message, _ in decode_all(data)] == [7]
 
-    def counted(decoder):
-        def decode_and_count(text, *arguments, **options):
-            by_step[-1] += len(text) > len(data) // 2
-            return decoder(text, *arguments, **options)
 
-        return decode_and_count
-
-    def counted_decoders(make):
-        return lambda kind: SimpleNamespace(decode=counted(make(kind).decode))
-
-    with (
-        patch.object(msgspec.json, "decode", counted(msgspec.json.decode)),
-        patch.object(reading, "decoder_of", lambda kind: counted(jsonrpc.decoder_of(kind))),
-        patch.object(scan, "_fixed_length", counted_decoders(scan._fixed_length)),
-        pytest.raises(Malformed, match=refusal) if refusal else nullcontext() as refused,
-    ):
-        for _ in decoding_all(data):
-            by_step.append(0)
-    assert (max(by_step), sum(by_step)) == (1, passes)
-    assert not refusal or 7 in (refused.value.id, refused.value.answers)
+@pytest.mark.parametrize(
+    ("data", "refusal"),
+    [
+        (floods.with_wrong_version_last(MENDED), "Not a JSON-RPC message"),
+        (MENDED.replace(b'"method"', b'"mistyped"'), "needs a method"),
+    ],
+    ids=["wrong version", "no method"],
+)
+def test_a_large_message_with_half_an_emoji_is_refused_with_its_id(data, refusal):
+    with pytest.raises(Malformed, match=refusal) as refused:
+        decode_all(data)
+    assert 7 in (refused.value.id, refused.value.answers)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sys
+import threading
 import time
 from contextlib import asynccontextmanager
 
@@ -11,11 +12,11 @@ import uvloop
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.protocol.steps import at_once
-from gateway.turns import LARGE_BYTES, in_turns
+from gateway.large_messages import HUGE_BYTES, read_message
 from gateway.upstream import child as child_module
 from gateway.upstream.child import Command, start_child
 from gateway.upstream.child_output import LineSplitter, MessageReader
+from tests.support import floods
 from tests.support.waiting import expecting
 
 ANSWER = '{"jsonrpc":"2.0","id":1,"result":{}}'
@@ -40,11 +41,45 @@ def test_stray_output_costs_no_message_and_invents_none(parts, last, size):
     lines = LineSplitter(10_000)
     for start in range(0, len(output), size):
         for line, whole in lines.feed(output[start : start + size]):
-            at_once(reader.reading(line, whole))
+            asyncio.run(reader.read(line, whole))
     assert taken == messages
 
 
-async def test_a_flood_is_read_whole_and_in_turns():
+async def taken_and_lost(*lines):
+    taken, lost = [], []
+    reader = MessageReader(
+        1 << 24, lambda it, _: taken.append(it.id), lambda id, _: lost.append(id), "server"
+    )
+    for line in lines:
+        await reader.read(line, True)
+    return taken, lost
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b'{"id":5,"error":"disk slow"}',
+        b'{"id":5,"result":"ok"}',
+        b'WARN {"error":"disk slow","id":5}',
+        b'{"id":5,"error":"disk slow","request":{"jsonrpc":"2.0"}}',
+        b'{"id":5,"error":disk slow}',
+    ],
+)
+async def test_a_log_line_with_an_id_fails_no_call(line):
+    assert await taken_and_lost(line, ANSWER.encode()) == ([1], [])
+
+
+async def test_a_broken_response_fails_its_call():
+    assert await taken_and_lost(b'{"jsonrpc":"2.0","id":5,"error":"disk slow"}') == ([], [5])
+
+
+@pytest.mark.parametrize("shape", [name for name in floods.SHAPES if not name.startswith("broken")])
+async def test_a_large_message_amid_stray_text_is_found_in_its_order(shape):
+    large = b'{"jsonrpc":"2.0","id":2,"result":{"a":%b}}' % floods.SHAPES[shape](1 << 20)
+    assert await taken_and_lost(b"10%% %b 50%% %b done" % (ANSWER.encode(), large)) == ([1, 2], [])
+
+
+async def test_a_flood_is_read_whole_and_lets_others_run():
     script = (
         """print('{"jsonrpc":"2.0","method":"m"}\\n' * 20_000, end='{"jsonrpc":"2.0","method":"last"}')"""
     )
@@ -64,21 +99,17 @@ async def test_a_flood_is_read_whole_and_in_turns():
 
 async def test_a_last_answer_that_waits_for_its_turn_is_taken_before_the_childs_end_is_told(monkeypatch):
     monkeypatch.setattr(child_module, "LAST_WORDS_SECONDS", 0)
-    script = f"""print('{{"jsonrpc":"2.0","id":1,"result":{{"a":"%s"}}}}' % ("a" * {LARGE_BYTES}))"""
-    taken, has_arrived, is_released = [], asyncio.Event(), asyncio.Event()
-
-    def another_message():
-        while not is_released.is_set():
-            yield
+    script = f"""print('{{"jsonrpc":"2.0","id":1,"result":{{"a":"%s"}}}}' % ("a" * {HUGE_BYTES}))"""
+    taken, has_arrived, is_released = [], asyncio.Event(), threading.Event()
 
     def noted(*arguments):
         has_arrived.set()
-        return in_turns(*arguments)
+        return read_message(*arguments)
 
-    monkeypatch.setattr(child_module, "in_turns", noted)
-    ahead = asyncio.create_task(in_turns(another_message(), LARGE_BYTES, "another"))
+    monkeypatch.setattr("gateway.upstream.child_output.read_message", noted)
+    ahead = asyncio.create_task(read_message(lambda _: is_released.wait(), bytes(HUGE_BYTES)))
     command = Command((sys.executable, "-S", "-c", script))
-    child = await start_child(command, 2 * LARGE_BYTES, lambda message, _: taken.append(message.id), None)
+    child = await start_child(command, 2 * HUGE_BYTES, lambda message, _: taken.append(message.id), None)
     try:
         async with expecting("the child's answer and its end"):
             await has_arrived.wait()

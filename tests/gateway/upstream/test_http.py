@@ -14,6 +14,7 @@ from gateway.protocol.envelope import LISTEN, PROTOCOL_VERSION
 from gateway.settings.models import CannotRun
 from gateway.telemetry.causes import remedy_for
 from gateway.upstream.seam import NotSent, OutcomeUnknown
+from gateway.upstream.silence import SilenceLimit
 from tests.gateway.upstream.calls import Heard, plain, sending, start, until
 
 CALL = "tools/call", {"name": "echo"}
@@ -285,15 +286,21 @@ async def test_silence_ends_a_call_but_not_an_acknowledged_listen_or_a_slow_clie
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
 async def test_silence_hangs_up_and_neither_hides_a_cancellation_nor_leaves_one(
-    server, connect, is_cancelled
+    server, connect, is_cancelled, monkeypatch
 ):
+    limits = []
+
+    def noted(seconds):
+        limits.append(SilenceLimit(seconds))
+        return limits[-1]
+
+    monkeypatch.setattr("gateway.upstream.http.SilenceLimit", noted)
     upstream = connect({"server_seconds": 0.2})
     call = start(upstream, *CALL)
     exchange = await server.next()
     if is_cancelled:
-        (silence,) = upstream._silence_timers._due
-        silence.expire()
-        call.cancel()
+        limits[0]._timeout.reschedule(0)
+        asyncio.get_running_loop().call_soon(call.cancel)
     await asyncio.wait([call])
     await exchange.cancelled()
     assert call.cancelled() if is_cancelled else isinstance(call.exception(), OutcomeUnknown)
