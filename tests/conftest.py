@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from gateway.settings.secrets import SECRETS  # noqa: E402
 from tests.support.peers import QUICK_START, ROOT  # noqa: E402 (after the line above)
+from tests.support.steady_clock import steady_clock  # noqa: E402, F401 (a fixture for every test)
 
 DESKTOP = ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY")
 

@@ -142,11 +142,12 @@ async def test_a_client_that_hangs_up_during_initialize_leaves_no_session():
 
 
 @pytest.mark.parametrize("store", [None, "sessions.db"])
-async def test_an_old_server_is_told_of_sessions_that_expire(store, tmp_path):
-    idle = {"limits": {"session_idle_seconds": 0.3}, "store": store and str(tmp_path / store)}
+async def test_an_old_server_is_told_of_sessions_that_expire(store, tmp_path, steady_clock):
+    idle = {"limits": {"session_idle_seconds": 600}, "store": store and str(tmp_path / store)}
     async with LegacyServer() as old, relaying(old, **idle) as gateway:
         async with wire.Client(gateway.url, headers=bearer("hers")) as client:
             await client.request("initialize", HELLO).result()
+        steady_clock.skip(900)
         ended = await old.next("DELETE")
         assert (ended.headers["Mcp-Session-Id"], ended.headers["Authorization"]) == ("old-1", "Bearer hers")
 

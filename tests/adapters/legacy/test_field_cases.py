@@ -81,6 +81,7 @@ async def test_sessions_that_pile_up_are_capped_and_the_open_ones_live_on():
         await third.initialize()
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_a_session_expires_once_its_streams_peer_has_vanished():
     async with (
         ScriptedServer() as server,
@@ -148,6 +149,7 @@ async def test_two_sessions_with_equal_ids_and_tokens_hear_only_their_own():
             assert await calls[name].result() == text(name)
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_a_person_may_take_longer_than_the_server_may():
     async with rig(limits={"server_seconds": 1}) as (client, server):
         call = await ask(client, server, {"a": form()})

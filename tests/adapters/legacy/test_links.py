@@ -66,6 +66,7 @@ async def test_another_page_or_another_question_is_shown(entries):
         assert (await call.next("elicitation/create"))["params"]["message"] == "Round 1"
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_a_link_that_looks_fresh_but_stays_is_shown_after_all(monkeypatch):
     monkeypatch.setattr(rounds, "SETTLED_SECONDS", 0.1)
     async with rig() as (client, server):

@@ -73,6 +73,7 @@ async def test_a_prompt_can_be_resumed_and_answered_at_another_replica(server, t
         assert await resumed.result() == {"done": True}
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_a_persons_time_is_neither_the_servers_silence_nor_its_latency(server):
     async with relaying(server, limits={"server_seconds": 1}) as gateway, wire.connect(gateway.url) as client:
         reports = []

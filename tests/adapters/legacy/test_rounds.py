@@ -78,6 +78,7 @@ async def test_state_only_rounds_need_no_capability_and_use_up_no_input_round():
         assert await call.result() == text("done")
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_endless_state_only_rounds_end_at_the_servers_time_limit():
     async with rig(limits={"server_seconds": 1}) as (client, server):
         server.answers["tools/call"] = lambda exchange: exchange.input_required(state="again")

@@ -123,6 +123,7 @@ async def test_a_task_whose_question_cannot_be_asked_is_cancelled():
         (await server.next("tasks/cancel")).result()
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_a_task_that_never_ends_is_cancelled_at_the_calls_time_limit():
     async with with_tasks(limits={"call_seconds": 2}) as (client, server):
         call, _ = await begin(client, server)

@@ -385,6 +385,7 @@ async def test_the_bytes_reported_are_those_that_crossed_the_socket():
         (lambda it: None, r"no answer within --seconds \(2\)"),
     ],
 )
+@pytest.mark.usefixtures("steady_clock")
 async def test_an_arm_that_cannot_be_run_is_named_with_the_step_and_the_cause(answer, cause):
     with pytest.raises(CannotRun, match=f"Arm B .*step 'stock': .*{cause}"):
         await compare(shop(), shop(call=answer), seconds=2)

@@ -42,6 +42,7 @@ async def closed(reader):
             await reader.read()
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_silence_or_half_a_header_is_closed_and_an_idle_connection_is_kept():
     async with listening(client_seconds=0.5) as connect:
         idle, again = await connect(), await connect()

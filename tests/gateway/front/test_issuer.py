@@ -15,7 +15,7 @@ from gateway.settings.models import CannotRun
 from tests.gateway.front.authority import AUDIENCE, Authority, authority, serving
 from tests.gateway.front.harness import bearer, settings
 from tests.support.peers import ROOT
-from tests.support.waiting import eventually, expecting
+from tests.support.waiting import expecting
 
 
 def gate_for(server, **auth):
@@ -78,14 +78,14 @@ async def test_a_token_that_the_issuer_did_not_sign_is_refused():
         assert [await verdict(gate, token) for token in tokens] == [401] * len(tokens)
 
 
-async def test_a_remembered_token_still_expires(monkeypatch):
+async def test_a_remembered_token_still_expires(monkeypatch, steady_clock):
     monkeypatch.setattr(issuer, "CLOCK_SKEW_SECONDS", 0)
     async with authority() as server:
         gate = gate_for(server)
-        await verdict(gate, server.token())
-        token = server.token(exp=(expiry := int(time.time()) + 2))
+        token = server.token(exp=int(time.time()) + 30)
         assert await verdict(gate, token) == "alice"
-        await eventually(lambda: time.time() > expiry, "the token's expiry")
+        steady_clock.skip(31)
+        monkeypatch.setattr(issuer, "CLOCK_SKEW_SECONDS", -31)  # PyJWT has a clock of its own.
         assert await verdict(gate, token) == 401
 
 

@@ -175,6 +175,7 @@ async def test_a_body_is_read_or_refused_with_the_cause(body, headers, status, n
         assert named in reply.body.decode()
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_a_body_that_stops_arriving_is_refused():
     async with running(limits={"client_seconds": 0.1}) as it:
         [(status, body)] = await converse(it.address, f"{HEAD}Content-Length: 9\r\n\r\n{{".encode())

@@ -268,6 +268,7 @@ async def test_the_answer_comes_before_the_stream_ends_and_its_connection_is_use
     await second.cancelled()
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_silence_ends_a_call_but_not_an_acknowledged_listen_or_a_slow_client(server, connect):
     upstream, heard, caught_up = connect({"server_seconds": 0.5}), Heard(), asyncio.Event()
     server.answers[LISTEN] = lambda exchange: exchange.acknowledge()
@@ -285,6 +286,7 @@ async def test_silence_ends_a_call_but_not_an_acknowledged_listen_or_a_slow_clie
 
 
 @pytest.mark.parametrize("is_cancelled", [False, True])
+@pytest.mark.usefixtures("steady_clock")
 async def test_silence_hangs_up_and_neither_hides_a_cancellation_nor_leaves_one(
     server, connect, is_cancelled, monkeypatch
 ):

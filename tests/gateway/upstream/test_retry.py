@@ -116,6 +116,7 @@ async def test_an_answer_outlasts_the_attempts_while_the_server_is_too_far_down_
     assert len(server.received("tools/call")) == 1
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_the_last_try_is_made_when_retry_seconds_are_over(server, stacked, monkeypatch):
     monkeypatch.setattr(retry, "BACKOFF", Backoff(3600, 3600))
     server.answers["resources/read"] = lambda exchange: exchange.http(502)

@@ -20,7 +20,7 @@ from gateway.upstream.seam import NotSent, OutcomeUnknown, ignore
 from gateway.upstream.stack import Stack
 from gateway.upstream.stdio import StdioUpstream
 from tests.gateway.upstream.calls import ANYONE, META, Heard, plain, request, start, until
-from tests.support.waiting import expecting
+from tests.support.waiting import PATIENCE, expecting
 
 PUPPET = (sys.executable, "-S", str(Path(__file__).with_name("puppet.py")))
 PROGRESS = {"method": "notifications/progress", "params": {"progressToken": "$id", "progress": 1}}
@@ -131,7 +131,7 @@ RESULT = '{"jsonrpc":"2.0","id":"$id","result":{"text":"private"}}'
 )
 async def test_stray_output_on_the_line_of_an_answer_costs_nothing(launch, caplog, line):
     caplog.set_level(logging.INFO, "eragate")
-    response = await start(launch(server_seconds=5), "hold", {"stdout": [line]})
+    response = await start(launch(server_seconds=PATIENCE), "hold", {"stdout": [line]})
     assert plain(response.result) == {"text": "private"}
     assert "private" not in caplog.text
 
@@ -147,7 +147,7 @@ async def test_stray_output_on_the_line_of_an_answer_costs_nothing(launch, caplo
 )
 async def test_an_answer_that_cannot_be_saved_fails_at_once_and_is_not_logged(launch, caplog, lines):
     caplog.set_level(logging.INFO, "eragate")
-    upstream = launch(message_bytes=2000, server_seconds=5)
+    upstream = launch(message_bytes=2000, server_seconds=PATIENCE)
     with pytest.raises(OutcomeUnknown, match="The server's message"):
         await start(upstream, "hold", {"stdout": lines})
     await answer(upstream)
@@ -172,13 +172,16 @@ async def test_a_flood_of_broken_json_is_one_warning(launch, caplog):
     assert len(caplog.records) == 1
 
 
-async def test_cancellation_and_silence_are_told_to_the_child(launch):
-    upstream, heard = launch(server_seconds=1.5), Heard()
+async def test_cancellation_and_silence_are_told_to_the_child(launch, steady_clock):
+    upstream, heard = launch(server_seconds=15), Heard()
     call = start(upstream, "hold", {"stdout": [PROGRESS]}, meta={"progressToken": 1}, notify=heard.notify)
     await heard.reaches(1)
     call.cancel()
+    silent = start(upstream, "hold")
+    await answer(upstream)
+    steady_clock.skip(15)
     with pytest.raises(OutcomeUnknown, match=r"limits\.server_seconds"):
-        await start(upstream, "hold")
+        await silent
     cancelled = [each["params"]["requestId"] for each in await received(upstream, "notifications/cancelled")]
     assert cancelled == [message["id"] for message in await received(upstream, "hold")]
 

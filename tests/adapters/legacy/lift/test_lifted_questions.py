@@ -73,6 +73,7 @@ async def test_a_question_that_the_retry_leaves_out_is_asked_again():
         assert again["requestState"] != asked["requestState"]
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_an_abandoned_question_is_answered_cancel_and_its_handle_expires():
     async with rig(limits={"input_seconds": 0.05}) as (client, server):
         call, _, asked = await ask(client, server, form())
@@ -198,6 +199,7 @@ async def test_a_retry_at_another_replica_completes_with_its_progress(store):
         assert server.count("tools/call") == 1
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_hanging_up_at_another_replica_cancels_and_a_silent_replica_leaves_the_outcome_unknown(store):
     async with two_replicas(store, store_seconds=1) as (server, here, there):
         call, _, asked = await ask(here, server, form())

@@ -103,14 +103,16 @@ async def test_a_session_past_the_limit_is_refused_until_another_ends(runs):
         assert runs.alive() == {await pid_of(second)}
 
 
-async def test_an_unused_child_is_stopped_but_not_one_whose_client_listens(runs):
+async def test_an_unused_child_is_stopped_but_not_one_whose_client_listens(runs, steady_clock):
     async with (
-        Gateway(settings(runs.upstream(), limits={"child_idle_seconds": 1})) as gateway,
+        Gateway(settings(runs.upstream(), limits={"child_idle_seconds": 20})) as gateway,
         wire.connect(gateway.url) as listening,
     ):
         await listening.get()
         kept = {await pid_of(listening)}
         async with wire.connect(gateway.url) as idle:
+            await pid_of(idle)
+            steady_clock.skip(20)
             await eventually(lambda: runs.alive() == kept, "the unused child to stop")
             assert [(await each.request("ping")).status for each in (idle, listening)] == [404, 200]
 

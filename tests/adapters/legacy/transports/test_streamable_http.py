@@ -207,6 +207,7 @@ async def test_a_dropped_stream_loses_neither_prompt_nor_result_and_cancels_noth
         assert (await client.resume(last)).status == 410
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_a_call_that_outlasts_its_lease_in_the_memory_store_can_be_resumed():
     async with rig(limits={"lease_seconds": 0.05, "replay_seconds": 0.5}) as (client, server):
         call, running = client.call("work", meta={"progressToken": "p"}), await server.next()
@@ -219,6 +220,7 @@ async def test_a_call_that_outlasts_its_lease_in_the_memory_store_can_be_resumed
         assert await resumed.result() == text("done")
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_a_call_whose_result_found_no_room_in_the_store_is_not_resumed_to_wait_for_ever():
     async with (
         ScriptedServer() as server,
@@ -307,6 +309,7 @@ async def test_a_masked_capability_is_hidden_from_the_server():
         assert (await server.next()).meta["io.modelcontextprotocol/clientCapabilities"] == {"roots": {}}
 
 
+@pytest.mark.usefixtures("steady_clock")
 async def test_an_idle_session_expires_but_not_one_with_a_call_in_flight():
     async with (
         ScriptedServer() as server,
