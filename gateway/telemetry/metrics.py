@@ -1,18 +1,12 @@
 """Prometheus metrics of one worker, and the sum of several. See docs/observability.md."""
 
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable
-from itertools import accumulate
-from typing import TYPE_CHECKING, TypedDict
+from typing import TypedDict
 
 from aiohttp import web
 
 from gateway.protocol.envelope import LIST_KEYS, LISTEN, MODERN_VERSION, MRTR_METHODS
-from gateway.telemetry.report import CallReport, alike
-
-if TYPE_CHECKING:
-    from prometheus_client import Metric
+from gateway.telemetry.report import CallReport
 
 SERVER_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120, 600)
 PERSON_BUCKETS = (0.1, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -34,33 +28,8 @@ class MetricFamily(TypedDict):
     samples: list[tuple[str, dict[str, str], float]]
 
 
-Labels = tuple[str, ...]
 Snapshot = dict[str, MetricFamily]
 """One worker's metrics by name, as plain data that can be sent to another process."""
-
-
-class _HistogramCollector:
-    """Keeps a histogram for each set of labels, without the locks and bucket walks of `Histogram`."""
-
-    def __init__(self, name: str, help: str, bounds: tuple[float, ...]) -> None:
-        self._name, self._help, self._bounds = name, help, bounds
-        self._counts: defaultdict[Labels, list[int]] = defaultdict(lambda: [0] * (len(bounds) + 1))
-        self._sums: defaultdict[Labels, float] = defaultdict(float)
-
-    def observe(self, labels: Labels, values: list[float]) -> None:
-        counts, bounds = self._counts[labels], self._bounds
-        for value in values:
-            counts[bisect_left(bounds, value)] += 1
-        self._sums[labels] += sum(values)
-
-    def collect(self) -> Iterable["Metric"]:
-        from prometheus_client.core import HistogramMetricFamily
-
-        family = HistogramMetricFamily(self._name, self._help, labels=_LABELS)
-        limits = [*(str(float(bound)) for bound in self._bounds), "+Inf"]
-        for labels, counts in self._counts.items():
-            family.add_metric(labels, list(zip(limits, accumulate(counts), strict=True)), self._sums[labels])
-        return [family]
 
 
 class Metrics:
@@ -70,7 +39,7 @@ class Metrics:
     """
 
     def __init__(self, catch_up: Callable[[], None] = lambda: None) -> None:
-        from prometheus_client import CollectorRegistry, Counter, ProcessCollector
+        from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
         self._registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
@@ -83,45 +52,42 @@ class Metrics:
         self._asked = Counter(
             "eragate_asked", "Calls that ended with a question open.", _LABELS, registry=registry
         )
-        self._server = _HistogramCollector(
+        self._server = Histogram(
             "eragate_server_seconds",
             "Time that a call spent in the server, over all its rounds.",
-            SERVER_BUCKETS,
+            _LABELS,
+            buckets=SERVER_BUCKETS,
+            registry=registry,
         )
-        self._person = _HistogramCollector(
+        self._person = Histogram(
             "eragate_person_seconds",
             "Time that a call waited for its client's answers, if it asked for any.",
-            PERSON_BUCKETS,
+            _LABELS,
+            buckets=PERSON_BUCKETS,
+            registry=registry,
         )
-        registry.register(self._server)
-        registry.register(self._person)
         self._catch_up = catch_up
         self._methods = set(_METHODS)
         self._versions = {MODERN_VERSION}
 
     def observe(self, *reports: CallReport) -> None:
-        for group in alike(
-            reports, "client.era", "client.protocol", "method", "upstream", "outcome", "mount"
-        ):
-            self._count(group)
+        for report in reports:
+            self._count(report)
 
-    def _count(self, group: list[CallReport]) -> None:
-        report = group[0]
+    def _count(self, report: CallReport) -> None:
         era, version, method = report.client.era, report.client.protocol, report.method
         # A client can claim anything, so a value becomes a label only once a server or the gateway took it.
         if version not in self._versions:
             version = _admit(version, self._versions, VERSION_LABELS) if era == "legacy" else OTHER
         if method not in self._methods:
             method = _admit(method, self._methods, METHOD_LABELS) if report.outcome == "ok" else OTHER
-        self._calls.labels(era, version, method, report.upstream, report.outcome, report.mount).inc(
-            len(group)
-        )
+        self._calls.labels(era, version, method, report.upstream, report.outcome, report.mount).inc()
         labels = era, method, report.upstream, report.mount
-        if asked := sum(each.asked for each in group):
-            self._asked.labels(*labels).inc(asked)
-        self._server.observe(labels, [each.server_seconds for each in group])
-        if waits := [each.person_seconds for each in group if each.person_seconds]:
-            self._person.observe(labels, waits)
+        if report.asked:
+            self._asked.labels(*labels).inc()
+        self._server.labels(*labels).observe(report.server_seconds)
+        if report.person_seconds:
+            self._person.labels(*labels).observe(report.person_seconds)
 
     def gauge(self, name: str, help: str, read: Callable[[], float]) -> None:
         """Adds `eragate_<name>`, read at each scrape. The values of several workers are added up."""
@@ -153,26 +119,38 @@ class Metrics:
         return [web.get("/metrics", scrape)]
 
 
-def exposition(snapshots: Iterable[Snapshot]) -> bytes:
-    """The sum of the snapshots, in Prometheus's text format."""
-    from prometheus_client import Metric, generate_latest
+def add_counters(total: Snapshot, dead: Snapshot) -> Snapshot:
+    """Add a dead worker's counters to `total`. A sum that fell would read as a reset of the counter."""
+    return _summed([total, {name: family for name, family in dead.items() if family["type"] != "gauge"}])
 
-    families: dict[str, Metric] = {}
+
+def _summed(snapshots: Iterable[Snapshot]) -> Snapshot:
+    summed: Snapshot = {}
     totals: dict[tuple[str, str, tuple[tuple[str, str], ...]], float] = {}
     for snapshot in snapshots:
         for name, family in snapshot.items():
-            families[name] = Metric(name, family["help"], family["type"])
+            summed[name] = {**family, "samples": []}
             for sample, labels, value in family["samples"]:
                 key = (name, sample, tuple(sorted(labels.items())))
                 totals[key] = totals.get(key, 0) + value
     for (name, sample, pairs), total in totals.items():
-        families[name].add_sample(sample, dict(pairs), total)
+        summed[name]["samples"].append((sample, dict(pairs), total))
+    return summed
+
+
+def exposition(snapshots: Iterable[Snapshot]) -> bytes:
+    """The sum of the snapshots, in Prometheus's text format."""
+    from prometheus_client import Metric, generate_latest
 
     class SummedCollector:
         """Hands the summed families to `generate_latest`."""
 
         def collect(self) -> Iterable[Metric]:
-            return families.values()
+            for name, family in _summed(snapshots).items():
+                metric = Metric(name, family["help"], family["type"])
+                for sample in family["samples"]:
+                    metric.add_sample(*sample)
+                yield metric
 
     return generate_latest(SummedCollector())
 

@@ -5,7 +5,7 @@ import errno
 import logging
 import socket
 import sys
-from collections import Counter, deque
+from collections import deque
 from contextlib import AsyncExitStack, suppress
 from typing import Any, Self
 
@@ -20,7 +20,7 @@ from gateway.backoff import Backoff
 from gateway.front.admin import serve_admin
 from gateway.front.entrance import Entrance
 from gateway.settings.models import Address, CannotRun
-from gateway.telemetry.metrics import Metrics, Snapshot
+from gateway.telemetry.metrics import Metrics, Snapshot, add_counters
 
 log = logging.getLogger("eragate")
 
@@ -174,7 +174,7 @@ class Supervisor:
                 "Worker %d ended with status %d; replacing it", worker.process.pid, await worker.stop()
             )
             self._workers.remove(worker)
-            self._retired = _add_counters(self._retired, worker.metrics)
+            self._retired = add_counters(self._retired, worker.metrics)
             failures = failures + 1 if loop.time() - began < RESTARTS.longest_seconds else 1
             await asyncio.sleep(RESTARTS.seconds(failures))
             worker = await self._respawn()
@@ -227,18 +227,3 @@ def _reserve(address: Address, key: str) -> socket.socket:
         flag = key.replace("_", "-")
         raise CannotRun(f"Cannot listen on {address}: {reason}. Choose another with --{flag}.") from None
     return holder
-
-
-def _add_counters(total: Snapshot, dead: Snapshot) -> Snapshot:
-    """Add a dead worker's counters to `total`. A sum that fell would read as a reset of the counter."""
-    total = dict(total)
-    for name, family in dead.items():
-        if family["type"] != "gauge":
-            sums: Counter[Any] = Counter()
-            for sample, labels, value in [
-                *family["samples"],
-                *(total[name]["samples"] if name in total else ()),
-            ]:
-                sums.update({(sample, tuple(labels.items())): value})
-            total[name] = {**family, "samples": [(s, dict(labels), v) for (s, labels), v in sums.items()]}
-    return total
