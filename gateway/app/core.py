@@ -23,7 +23,7 @@ from gateway.migration.history import History
 from gateway.migration.keeper import HistoryKeeper
 from gateway.store.opening import open_store
 from gateway.telemetry.logs import call_logger
-from gateway.telemetry.refusals import RefusalLog
+from gateway.telemetry.refusals import log_refusal
 from gateway.telemetry.report import BatchObserver, CallReport, RefusalReport, ReportBatches, alike
 
 if TYPE_CHECKING:
@@ -73,7 +73,6 @@ class Core:
         self.observers: list[BatchObserver] = [call_logger(settings.log)]
         self.reports = ReportBatches(self._pass_on)
         self.runtime = Runtime(lambda: self.generation.settings, self.reports.add)
-        self._refusals = RefusalLog()
         self.runtime.refused = self.note_refusal
         self.taps = open_taps(settings.log)
         store = open_store(settings, lambda: self.generation.settings.limits)
@@ -97,7 +96,6 @@ class Core:
                 opened.push_async_callback(recording.recorder.close)
             for tap in self.taps:
                 opened.callback(tap.close)
-            opened.callback(self._refusals.flush)
             opened.callback(self.reports.flush)
             opened.push_async_callback(self._close_servers)
             self._start_generation()
@@ -149,7 +147,7 @@ class Core:
     def note_refusal(self, report: RefusalReport) -> None:
         if not report.cause:
             return  # The refusal belongs to a call, which has a report of its own.
-        self._refusals.add(report)
+        log_refusal(report)
         mounts = self.generation.mounts
         history = mounts.get(report.mount, mounts[""]).history
         history.failures.add(report.cause, report.client, report.request, history.clock())

@@ -1,13 +1,10 @@
-import logging
-
 import pytest
 
 from gateway.front.failures import explain
 from gateway.protocol.errors import RpcError, ServerRefusal, error
 from gateway.protocol.jsonrpc import Response, fields, raw
 from gateway.telemetry.causes import UNKNOWN_TOOL, cause_of
-from gateway.telemetry.refusals import DISTINCT_CAUSES, RefusalLog
-from gateway.telemetry.report import RefusalReport, capability_names
+from gateway.telemetry.report import capability_names
 from gateway.telemetry.taps import wants_spans
 
 
@@ -38,16 +35,6 @@ def test_what_the_gateway_quotes_to_a_client_is_no_part_of_the_cause():
 )
 def test_capabilities_are_named_however_they_are_written(declared, names):
     assert capability_names(raw(declared)) == names
-
-
-async def test_a_flood_of_different_refusals_is_a_bounded_number_of_lines(caplog):
-    caplog.set_level(logging.INFO, "eragate")
-    refusals = RefusalLog()
-    for number in range(1000):
-        refusals.add(RefusalReport(f"Host {number} is not allowed", "POST /mcp", "", status=403))
-    refusals.flush()
-    assert len(caplog.messages) == DISTINCT_CAUSES + 1
-    assert caplog.messages[-1] == f"Refused {1000 - DISTINCT_CAUSES} more within 60 s: various causes"
 
 
 @pytest.mark.parametrize(
