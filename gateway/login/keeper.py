@@ -29,7 +29,7 @@ class SignInKeeper:
         self.url = upstream.url
         self.file = RecordFile(upstream.url)
         self._stated = upstream.oauth.model_dump(mode="json", exclude_defaults=True)
-        self._ca_file = upstream.ca_file
+        self._upstream = upstream
 
     def read(self) -> SignInRecord:
         """The record, without its tokens if the settings now name another OAuth client."""
@@ -56,7 +56,7 @@ class SignInKeeper:
                 oauth = self._oauth(record)
                 tokens = self._client(oauth).machine_tokens(self._tokens_of_same_client(record), challenge)
                 record = SignInRecord(oauth=oauth, tokens=tokens)
-            elif refreshed := self._client(self._oauth(record)).refresh(record.tokens or {}):
+            elif refreshed := self._client(record.oauth | self._stated).refresh(record.tokens or {}):
                 record.tokens = refreshed
             else:
                 record.has_ended = True
@@ -127,7 +127,7 @@ class SignInKeeper:
             from gateway.login.oauth import OAuthClient
         except ImportError:
             raise SignInFailed(missing_extra("Signing in", "login")) from None
-        return OAuthClient(self.url, OAuthSettings.model_validate(oauth), self._ca_file)
+        return OAuthClient(self._upstream, OAuthSettings.model_validate(oauth))
 
 
 def listen_at(address: URL) -> socket.socket | None:

@@ -24,6 +24,10 @@ class SignInFailed(CannotRun):
     """No token could be had. The message is fit for a client: it holds no secret."""
 
 
+class RenewalRefused(SignInFailed):
+    """The issuer gives no new token, without saying that the sign-in has ended. A new one may help."""
+
+
 class Attempt(Struct):
     """A visit to the authorization server's page that has yet to come back."""
 
@@ -51,7 +55,7 @@ class SignInRecord(Struct):
     tokens: Json | None = None
     """The SDK's `Tokens`, which name their issuer and their client."""
     has_ended: bool = False
-    """The issuer has refused to refresh the tokens. Their scopes and their issuer still count."""
+    """The issuer has answered a refresh with `invalid_grant`. The tokens' scopes and issuer still count."""
     attempt: Attempt | None = None
     failure: str | None = None
     """Why the last attempt failed."""
@@ -59,6 +63,12 @@ class SignInRecord(Struct):
     @property
     def authorization(self) -> str | None:
         return f"Bearer {self.tokens['access_token']}" if self.tokens and not self.has_ended else None
+
+    def expires_within(self, seconds: float) -> bool:
+        """Whether the token has less than `seconds` left, and less than half of its lifetime."""
+        if not (self.authorization and self.tokens and (end := self.tokens.get("expires_at"))):
+            return False
+        return bool(end - time.time() < min(seconds, (end - self.tokens.get("issued_at", 0)) / 2))
 
     @property
     def open_attempt(self) -> Attempt | None:
@@ -85,7 +95,8 @@ class RecordFile:
             if (found := msgspec.json.decode(content, type=_AnyFormat).format) != FORMAT:
                 raise SignInFailed(f"{self.path} has format {found}, which needs a newer eragate")
             record = msgspec.json.decode(content, type=SignInRecord)
-            _ = record.authorization, record.attempt and (record.attempt.link, record.attempt.redirect_url)
+            _ = record.attempt and (record.attempt.link, record.attempt.redirect_url)
+            record.expires_within(0)
         except (FileNotFoundError, NotADirectoryError):
             return SignInRecord()
         except OSError as problem:

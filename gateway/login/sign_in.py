@@ -7,11 +7,12 @@ import shlex
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from copy import copy
 from typing import TYPE_CHECKING
 
 from gateway.background import BackgroundTasks, until
 from gateway.login.keeper import SignInKeeper
-from gateway.login.record import SignInFailed, SignInRecord
+from gateway.login.record import RenewalRefused, SignInFailed, SignInRecord
 from gateway.settings.models import UpstreamSettings
 from gateway.upstream.identity import Renewal
 from gateway.upstream.rejections import Rejection
@@ -25,6 +26,8 @@ log = logging.getLogger("eragate")
 OUTAGE_SECONDS = 2
 """After a refresh has failed, requests get its error for this long before another is tried."""
 FRESH_SECONDS = 300
+TRAVEL_SECONDS = 5
+"""A token with less than this left may expire on its way to the server."""
 SIGN_INS = 2
 """The most sign-ins that one request may cause. A second may be for more scopes, or for a new issuer."""
 
@@ -40,10 +43,11 @@ class SignIn:
 
     def __init__(self, upstream: UpstreamSettings) -> None:
         self.authorization: str | None = None
+        self._record = SignInRecord()
         self.needs_person = not upstream.oauth.client_credentials
         self._keeper = SignInKeeper(upstream)
-        self._refreshing: asyncio.Task[str | None] | None = None
-        self._outage = float("-inf"), ""
+        self._refreshing: asyncio.Task[SignInFailed | None] | None = None
+        self._outage = float("-inf"), SignInFailed("")
         """When a refresh last failed, and why."""
         self._hold_seconds: Callable[[], float] | None = None
         self._visits = BackgroundTasks()
@@ -78,12 +82,18 @@ class SignIn:
     async def lasting_authorization(self) -> str | None:
         """The authorization for a command that cannot renew it, refreshed first if it is about to expire."""
         record = self._read()
-        expires_at = record.tokens and record.tokens.get("expires_at")
-        if expires_at and expires_at < time.time() + FRESH_SECONDS and self._keeper.can_refresh(record):
+        if record.expires_within(FRESH_SECONDS) and self._keeper.can_refresh(record):
             await self._refresh(self.authorization, None)
         if self._read().has_ended:
             raise SignInFailed(self._advice("The sign-in has expired or was revoked"))
         return self.authorization
+
+    async def renew_if_expired(self) -> None:
+        """Treat an expired token as refused, unsent: not every server answers one with 401."""
+        if self._record.expires_within(TRAVEL_SECONDS):
+            self.reread()
+        if self._record.expires_within(TRAVEL_SECONDS):
+            await self.renew(Rejection(401, None, self.authorization, "", None), Renewal())
 
     async def renew(self, rejection: Rejection, renewal: Renewal) -> str | None:
         """The authorization to send next. None if the rejection is not about the token."""
@@ -95,7 +105,11 @@ class SignIn:
             is_current = self.authorization in (None, rejection.sent)
             if is_current and not (wants_scope or renewal.has_refreshed) and self._keeper.can_refresh(record):
                 renewal.has_refreshed = True
-                await self._refresh(rejection.sent, rejection.challenge)
+                try:
+                    await self._refresh(rejection.sent, rejection.challenge)
+                except RenewalRefused:
+                    if self._hold_seconds is None:
+                        raise
                 record = self._read()
             if self.authorization in (None, rejection.sent):
                 lacking = _lacking_scopes(record, rejection) if wants_scope else frozenset()
@@ -115,18 +129,21 @@ class SignIn:
         return f"The server wants a sign-in. Finish it in the browser at {self._visit.link} and try again"
 
     def _read(self) -> SignInRecord:
-        record = self._keeper.read()
-        self.authorization = record.authorization
-        return record
+        self._record = self._keeper.read()
+        self.authorization = self._record.authorization
+        return self._record
 
     async def _refresh(self, refused: str | None, challenge: str | None) -> None:
         """Refresh the tokens in one thread for all waiting requests. It goes on if they are cancelled."""
 
-        def refresh() -> str | None:
+        def refresh() -> SignInFailed | None:
             try:
                 self._keeper.refresh(refused, challenge)
             except SignInFailed as problem:
-                self._outage = time.monotonic(), f"Cannot renew the sign-in: {problem}"
+                words = f"Cannot renew the sign-in: {problem}"
+                if not self._keeper.is_machine(self._record):
+                    words = self._advice(f"{words}. If that lasts, sign in again")
+                self._outage = time.monotonic(), type(problem)(words)
                 return self._outage[1]
             return None
 
@@ -135,11 +152,11 @@ class SignIn:
             if self._read().authorization != refused:
                 return
         if time.monotonic() < self._outage[0] + OUTAGE_SECONDS:
-            raise SignInFailed(self._outage[1])
+            raise copy(self._outage[1])
         if self._refreshing is None or self._refreshing.done():
             self._refreshing = asyncio.create_task(asyncio.to_thread(refresh))
         if failure := await asyncio.shield(self._refreshing):
-            raise SignInFailed(failure)
+            raise copy(failure)
 
     async def _ask_person(
         self, record: SignInRecord, rejection: Rejection, lacking: _Scopes, renewal: Renewal
@@ -185,7 +202,7 @@ _sign_ins: dict[str, SignIn] = {}
 
 def sign_in_for(upstream: UpstreamSettings) -> SignIn:
     """The process's one sign-in for these settings, which outlasts reloads and is shared by mounts."""
-    key = upstream.model_dump_json(include={"url", "oauth", "ca_file"})
+    key = upstream.model_dump_json(include={"url", "oauth", "ca_file", "headers", "headers_env"})
     if sign_in := _sign_ins.get(key):
         return sign_in
     return _sign_ins.setdefault(key, SignIn(upstream))

@@ -129,11 +129,18 @@ class OAuthSettings(Section):
     issuer: Url | None = None
     redirect_url: Url | None = None
     client_credentials: bool = False
+    assume_pkce: bool = False
+    any_issuer: bool = False
+    allow_http: bool = False
+    resource: str | None = None
+    params: dict[str, str] = {}
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if (self.client_secret_env or self.issuer) and not self.client_id:
-            raise ValueError("client_secret_env and issuer are for a client_id")
+        if self.client_secret_env and not self.client_id:
+            raise ValueError("client_secret_env is for a client_id")
+        if self.resource == "" or self.params.get("resource"):
+            raise ValueError("resource names the resource, and an empty resource in params leaves it out")
         if self.client_credentials and not self.client_secret_env:
             raise ValueError("client_credentials needs client_id and client_secret_env")
         if self.client_metadata_url and not re.fullmatch(r"https://[^/]+/.+", self.client_metadata_url):

@@ -145,7 +145,7 @@ async def test_a_machine_gets_no_token_for_more_than_its_server(
     oauth |= {"issuer": origin} if names_issuer else {}
     keeper = SignInKeeper(UpstreamSettings(url=machine_issuer.url, oauth=oauth))
     machine_issuer.url = origin
-    with pytest.raises(SignInFailed, match=r"different resource\. Have the server publish its whole URL"):
+    with pytest.raises(SignInFailed, match=r"different resource\. Give --resource"):
         await asyncio.to_thread(keeper.refresh, None, None)
     assert machine_issuer.forms == []
 

@@ -15,13 +15,14 @@ from gateway.front.auth.documents import (
     Document,
     Unavailable,
     first_document,
+    origin_headers,
     server_metadata_urls,
     trusting,
 )
 from gateway.front.auth.gate import Verifier
 from gateway.front.http import json_response
 from gateway.protocol.jsonrpc import encode
-from gateway.settings.models import Settings
+from gateway.settings.models import CannotRun, Settings
 
 log = logging.getLogger("eragate")
 
@@ -86,7 +87,7 @@ class _ServersDiscovery:
 
     def __init__(self, settings: Settings) -> None:
         upstreams = settings.upstreams.values()
-        self._servers = [(URL(each.url), trusting(each.ca_file)) for each in upstreams if each.url]
+        self._servers = [(URL(each.url), trusting(each.ca_file), each) for each in upstreams if each.url]
         self._advertised_paths: list[str] = []
         self._resource = CachedDocument(self._load_resource)
         self._server = CachedDocument(self._load_server)
@@ -141,14 +142,14 @@ class _ServersDiscovery:
 
     async def _load(self, key: str, well_known: str, *first_paths: str) -> Document | None:
         failure = None
-        for url, tls in self._servers:
+        for url, tls, upstream in self._servers:
             paths = [*first_paths, *_places_of(well_known, url)]
             try:
                 urls = [f"{url.origin()}{path}" for path in paths]
-                if document := await first_document(urls, key, tls):
+                if document := await first_document(urls, key, tls, origin_headers(upstream)):
                     return document
-            except Unavailable as problem:
-                failure = problem
+            except (Unavailable, CannotRun) as problem:
+                failure = Unavailable(str(problem))
         if failure:
             raise failure
         return None

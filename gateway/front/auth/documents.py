@@ -13,8 +13,10 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from gateway.settings.models import MIB, CannotRun
+from gateway.settings.models import MIB, CannotRun, UpstreamSettings
+from gateway.upstream.identity import AUTHORIZATION, Identity
 from gateway.upstream.proxies import proxy_for
+from gateway.upstream.seam import Caller
 
 log = logging.getLogger("eragate")
 
@@ -82,6 +84,12 @@ def trusting(ca_file: Path | None) -> ssl.SSLContext | bool:
         raise CannotRun(f"Cannot use the ca_file {ca_file}: {problem}") from None
 
 
+def origin_headers(upstream: UpstreamSettings) -> dict[str, str]:
+    """An upstream's own headers without its token. An access proxy wants them on its whole origin."""
+    headers = Identity(upstream, False, None).headers_for(Caller())
+    return {name: value for name, value in headers.items() if name != AUTHORIZATION}
+
+
 def server_metadata_urls(issuer: str) -> list[str]:
     """Where an issuer's metadata may be (2026-07-28, basic/authorization/authorization-server-discovery)."""
     url = URL(issuer)
@@ -89,27 +97,34 @@ def server_metadata_urls(issuer: str) -> list[str]:
     return [origin + SERVER_METADATA + path, origin + OPENID_METADATA + path, origin + path + OPENID_METADATA]
 
 
-async def first_document(urls: Iterable[str], key: str, tls: ssl.SSLContext | bool) -> Document | None:
-    """The first JSON object that has `key`. No credential is sent and no redirect is followed."""
+async def first_document(
+    urls: Iterable[str], key: str, tls: ssl.SSLContext | bool, headers: dict[str, str] | None = None
+) -> Document | None:
+    """The first JSON object that has `key`. No redirect is followed."""
+    forbidden = None
     for url in dict.fromkeys(urls):
         try:
             async with asyncio.timeout(FETCH_SECONDS):
-                body = await _fetch(url, tls)
+                status, body = await _fetch(url, tls, {**(headers or {}), "Accept": "application/json"})
         except (aiohttp.ClientError, TimeoutError, ValueError) as problem:
             raise Unavailable(f"Cannot read {url}: {str(problem) or 'no answer in time'}") from None
+        if status == 403:
+            forbidden = url
         try:
             document = msgspec.json.decode(body.decode("utf-8-sig"), type=Document)
         except (msgspec.DecodeError, UnicodeError, RecursionError):
             continue
         if key in document:
             return document
+    if forbidden:  # It is no failure, since AWS answers so for a document that does not exist.
+        log.warning("Cannot read %s: HTTP 403", forbidden)
     return None
 
 
-async def _fetch(url: str, tls: ssl.SSLContext | bool) -> bytes:
+async def _fetch(url: str, tls: ssl.SSLContext | bool, headers: dict[str, str]) -> tuple[int, bytes]:
     async with (
         aiohttp.ClientSession(proxy=proxy_for(URL(url))) as session,  # trust_env would send ~/.netrc too.
-        session.get(url, ssl=tls, allow_redirects=False, headers={"Accept": "application/json"}) as response,
+        session.get(url, ssl=tls, allow_redirects=False, headers=headers) as response,
     ):
         if response.status >= 500 or response.status == 429:
             raise ValueError(f"HTTP {response.status}")
@@ -118,4 +133,4 @@ async def _fetch(url: str, tls: ssl.SSLContext | bool) -> bytes:
             body += chunk
             if len(body) > DOCUMENT_BYTES:
                 raise ValueError(f"it is larger than {DOCUMENT_BYTES} bytes")
-        return bytes(body)
+        return response.status, bytes(body)
