@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from gateway.ask.record import ParkedCall, Stage, end
 from gateway.background import is_set_within
-from gateway.protocol.jsonrpc import encode
 from gateway.store.base import CurrentLimits, Store, read_record
+from gateway.store.change import change
 
 POLL_SECONDS = 0.5
 
@@ -48,8 +48,8 @@ class Parking:
 
     async def park(self, parked: ParkedCall, caller: str = "") -> ParkedCall:
         """Store the call. If an identical call has parked meanwhile, return that one, to ask only once."""
-        earlier = await self._store.load(_CALLS, parked.id)
-        await self._save(parked, earlier.revision if earlier else 0, caller)
+        is_new = await self.get(parked.id) is None
+        await self._change(parked.id, lambda _: parked, caller)
         scope, call, limit = parked.scope, parked.call, self._limits().session_calls
         pointer = parked.id.encode()
         while True:
@@ -62,18 +62,14 @@ class Parking:
             ):
                 break
         # Counted after the write, so that calls which race cannot all slip under the limit.
-        if not earlier and len(await self._store.open_calls(scope)) > limit:
+        if is_new and len(await self._store.open_calls(scope)) > limit:
             await self._take_back(parked)
             raise CannotPark(f"Too many questions wait for an answer (limits.session_calls = {limit})")
         return parked
 
     async def change(self, id: str, transition: Transition) -> ParkedCall | None:
         """Apply and save a transition. None if the call is gone or the transition does not apply."""
-        while stored := await self._store.load(_CALLS, id):
-            changed = transition(read_record(stored, ParkedCall))
-            if changed is None or await self._save(changed, stored.revision):
-                return changed
-        return None
+        return await self._change(id, lambda parked: parked and transition(parked))
 
     async def end(self, parked: ParkedCall, stage: Stage, only_from: Stage | None = None) -> None:
         if await self.change(parked.id, partial(end, stage=stage, only_from=only_from)):
@@ -99,13 +95,13 @@ class Parking:
     def is_awaited(self, id: str) -> bool:
         return id in self._waiters
 
-    async def _save(self, parked: ParkedCall, revision: int, caller: str = "") -> bool:
-        is_saved = await self._store.save(
-            _CALLS, parked.id, revision, encode(parked), _seconds_left(parked), caller=caller
-        )
-        for waiter in self._waiters.get(parked.id, ()):
+    async def _change(
+        self, id: str, edit: Callable[[ParkedCall | None], ParkedCall | None], caller: str = ""
+    ) -> ParkedCall | None:
+        changed = await change(self._store, _CALLS, id, ParkedCall, edit, _seconds_left, lambda _: caller)
+        for waiter in self._waiters.get(id, ()):
             waiter.set()
-        return is_saved
+        return changed
 
     async def _follow_pointer(self, scope: str, call: str) -> tuple[int, ParkedCall | None]:
         """A pointer's revision, and the call that it names if that is open."""

@@ -2,12 +2,12 @@
 
 import asyncio
 from collections.abc import Callable, Mapping
-
-import msgspec
+from functools import partial
 
 from gateway.background import BackgroundTasks, is_set_within
 from gateway.migration.history import History, HistoryRecord, HistoryTally
-from gateway.store.base import Store, StoreError, read_record
+from gateway.store.base import Store, StoreError
+from gateway.store.change import change
 
 OWNER = "eragate:status"
 """The histories' key in the store, in place of a session's id. It is not counted as a session."""
@@ -16,8 +16,6 @@ HEARTBEAT_SECONDS = 600
 GAP_SECONDS = 3600
 """A record that nobody kept for this long may have missed clients: an earlier release keeps none."""
 KEPT_SECONDS = 30 * 24 * 3600
-ATTEMPTS = 8
-"""Workers that stop together all save at once, and each round has one winner."""
 
 
 class HistoryKeeper:
@@ -51,28 +49,27 @@ class HistoryKeeper:
             await asyncio.gather(*(self._sync(*each) for each in self._histories().items()))
 
     async def _sync(self, mount: str, history: History) -> None:
+        edit = partial(_with_news, history)
         try:
-            for _ in range(ATTEMPTS):
-                if await self._try_sync(f"mount:{mount}", history):
-                    break
+            if saved := await change(
+                self._store, OWNER, f"mount:{mount}", HistoryRecord, edit, lambda _: KEPT_SECONDS
+            ):
+                history.note_saved(saved)
             history.store_problem = None
         except StoreError as problem:
             history.store_problem = str(problem)
 
-    async def _try_sync(self, name: str, history: History) -> bool:
-        """Load one history and save what is new in it. False if another process saved first."""
-        stored, now = await self._store.load(OWNER, name), history.clock()
-        record = read_record(stored, HistoryRecord) if stored else HistoryRecord(now, 0)
-        if now - record.until > GAP_SECONDS:
-            record.since = now
-        if stored:
-            history.note_loaded(record)
-        if not history.has_news and now - record.until < HEARTBEAT_SECONDS:
-            return True
-        # `until` must grow with every save: by it, the status picks the newest of its workers' copies.
-        until = max(now, record.until + 0.001)
-        record = HistoryTally([record, history.begin_saving()]).as_record(record.since, until)
-        revision, value = stored.revision if stored else 0, msgspec.json.encode(record)
-        if is_saved := await self._store.save(OWNER, name, revision, value, KEPT_SECONDS):
-            history.note_saved(record)
-        return is_saved
+
+def _with_news(history: History, stored: HistoryRecord | None) -> HistoryRecord | None:
+    """Read a stored history, and add what is new in this process. None if there is nothing to save."""
+    now = history.clock()
+    record = stored or HistoryRecord(now, 0)
+    if now - record.until > GAP_SECONDS:
+        record.since = now
+    if stored:
+        history.note_loaded(record)
+    if not history.has_news and now - record.until < HEARTBEAT_SECONDS:
+        return None
+    # `until` must grow with every save: by it, the status picks the newest of its workers' copies.
+    until = max(now, record.until + 0.001)
+    return HistoryTally([record, history.begin_saving()]).as_record(record.since, until)

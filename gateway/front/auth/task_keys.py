@@ -10,7 +10,8 @@ from typing import Literal
 import msgspec
 
 from gateway.background import BackgroundTasks
-from gateway.store.base import Store, StoreError, read_record
+from gateway.store.base import Store, StoreError
+from gateway.store.change import change
 
 OWNER, NAME = "eragate:keys", "tasks"
 """The record's place in the store. It is no session and has no caller, so it is never evicted."""
@@ -63,14 +64,18 @@ class TaskKeys:
 
     async def sync(self) -> None:
         """Learn the store's keys, and add ours to them. Raises `StoreError`."""
-        while self._store:
-            stored = await self._store.load(OWNER, NAME)
-            record = read_record(stored, _Record) if stored else _Record([], 0)
-            self.keys = list(dict.fromkeys([*record.keys, *self.keys]))
-            wanted = self.keys or [secrets.token_bytes(32)]
-            if wanted == record.keys and time.time() < record.saved_at + RENEW_SECONDS:
-                self._is_stored = True
-                return
-            # Whoever wins a race, the next turn reads the winner's key.
-            value = msgspec.json.encode(_Record(wanted, time.time()))
-            await self._store.save(OWNER, NAME, stored.revision if stored else 0, value, KEPT_SECONDS)
+        if self._store:
+            if saved := await change(self._store, OWNER, NAME, _Record, self._joined, lambda _: KEPT_SECONDS):
+                self._learn(saved)
+            self._is_stored = True
+
+    def _joined(self, stored: _Record | None) -> _Record | None:
+        """A new key is not ours until it is saved, since another process may win the race."""
+        record = stored or _Record([], 0)
+        self._learn(record)
+        wanted = self.keys or [secrets.token_bytes(32)]
+        is_current = wanted == record.keys and time.time() < record.saved_at + RENEW_SECONDS
+        return None if is_current else _Record(wanted, time.time())
+
+    def _learn(self, record: _Record) -> None:
+        self.keys = list(dict.fromkeys([*record.keys, *self.keys]))
