@@ -14,9 +14,8 @@ from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.runtime import Runtime
 from adapters.legacy.sessions.tapped import SessionTaps
 from adapters.legacy.settings import LegacySettings
-from gateway.app.generation import Generation
+from gateway.app.generation import Generation, OpenServers
 from gateway.app.mounts.mount import Surroundings
-from gateway.app.retirement import OpenServers
 from gateway.app.tracing.opening import open_taps
 from gateway.ask.desk import QuestionDesk
 from gateway.migration.history import History

@@ -1,17 +1,37 @@
 """`eragate check`: are the settings sound, what is each server, and what would each legacy version lose."""
 
+import asyncio
+import logging
 from pathlib import Path
 
 import click
 
-from gateway.app.commands.check.report import CheckReport
-from gateway.app.commands.check.run import check
-from gateway.app.commands.event_loop import run
-from gateway.app.commands.served_settings import read_served
+from adapters.legacy.app.check import report_lifting
+from adapters.legacy.settings import LegacySettings
+from gateway.app.event_loop import run
+from gateway.app.generation import Generation
+from gateway.app.inspection import CheckReport, Inspection, report_calls
+from gateway.app.mounts.members import Member
+from gateway.app.mounts.mount import Surroundings
+from gateway.app.mounts.server import Server
+from gateway.app.notes_hosting import open_notes
+from gateway.app.several_processes import check_sharing, why_not_held
+from gateway.ask.desk import QuestionDesk
+from gateway.background import Usage
 from gateway.cli import flags
+from gateway.front.auth.privacy import refuse_lending
+from gateway.front.auth.sites import MCP_PATH, mount_path
+from gateway.login.upstreams import for_check
+from gateway.protocol.errors import RpcError
+from gateway.protocol.jsonrpc import load
 from gateway.settings.loading import upstream_flags
-from gateway.settings.models import read_secret
-from gateway.upstream.seam import Caller
+from gateway.settings.location import location_of
+from gateway.settings.models import CannotRun, read_secret
+from gateway.settings.served import Served, read_served
+from gateway.store.base import StoreError
+from gateway.store.opening import open_store
+from gateway.store.shared import StoreRefused
+from gateway.upstream.seam import Caller, Challenge, NotSent, Upstream, UpstreamFault
 
 
 @click.command("check", short_help="Check the settings and the servers.")
@@ -50,3 +70,191 @@ def command(
     run(check(served, caller, report))
     report.conclude()
     raise SystemExit(1 if report.problems else 0)
+
+
+log = logging.getLogger("eragate")
+
+START_SECONDS = 60
+"""How long a command gets to show its era, which may take a download."""
+
+_NEXT_STEP = {
+    "modern": "nothing: clients of both eras are served",
+    "legacy": "to serve 2026-07-28 clients too, give --lift or port it",
+    None: "mend the problem above",
+}
+
+
+async def check(served: Served, caller: Caller, report: CheckReport) -> None:
+    settings = served.settings
+    # The notes are in memory, so that a check neither makes nor touches their database.
+    notes = open_notes(settings.notes.model_copy(update={"db": None})) if settings.fronts_notes else None
+    try:
+        _validate(served, report, notes)
+        await _check_store(settings, report)
+        eras = {
+            name: await _check_mount(name, mount, notes, caller, report)
+            for name, mount in settings.mounts().items()
+        }
+    finally:
+        if notes:
+            await notes.close()
+    if any("modern" in each.values() for each in eras.values()):
+        report_calls(report)
+    if settings.servers or settings.servers_file:
+        _report_eras(eras, served, report)
+
+
+def _report_eras(eras: dict[str, dict[str, str | None]], served: Served, report: CheckReport) -> None:
+    rows = [("server", "path", "era", "to do")]
+    for mount, upstreams in eras.items():
+        for name, era in upstreams.items():
+            is_migrating = era == "legacy" and "modern" in upstreams.values()
+            step = "move its weight to the modern upstream" if is_migrating else _NEXT_STEP[era]
+            if era == "legacy" and not is_migrating and served.settings.mounts()[mount].upstreams[name].lift:
+                step = "nothing: it is lifted, so clients of both eras are served"
+            label = name if mount in ("", name) else f"{mount}.{name}"
+            rows.append((label, mount_path(mount) + MCP_PATH, era or "unknown", step))
+    rows += [(name, "", "not served", "mend the problem above") for name in served.failed]
+    rows += [(name, "", "skipped", reason) for name, reason in served.skipped.items()]
+    widths = [max(len(row[column]) for row in rows) for column in range(3)]
+    report.heading("Servers")
+    for row in rows:
+        report.line("  ".join([*map(str.ljust, row, widths), row[-1]]))
+
+
+async def _check_mount(
+    mount: str, settings: LegacySettings, notes: Upstream | None, caller: Caller, report: CheckReport
+) -> dict[str, str | None]:
+    """Check one mount, and give the era of each of its upstreams, if that could be found."""
+    if notes and not settings.upstreams:
+        return {"notes": await _check_notes(notes, settings, report)}
+    eras = {name: await _check_upstream(mount, name, settings, caller, report) for name in settings.upstreams}
+    for era in ("modern", "legacy"):
+        if [*eras.values()].count(era) > 1:
+            report.problem(f"Both upstreams are {era}; a mount takes at most one of each era")
+    if settings.shadow and eras[settings.shadow.upstream] == "legacy":
+        report.problem("shadow.upstream must be the modern server")
+    if settings.auth.mode == "forward" and any(rule.principal is not None for rule in settings.rules):
+        report.problem('rules: principal never matches, as auth.mode = "forward" verifies nobody')
+    return eras
+
+
+def _validate(served: Served, report: CheckReport, notes: Upstream | None) -> None:
+    """Building a generation reads every secret, certificate and pattern, and starts nothing."""
+    settings = served.settings
+    check_sharing(settings)
+    refuse_lending(settings)
+    desk = QuestionDesk(open_store(settings, lambda: settings.limits), lambda: settings.limits, str)
+    if settings.mounts() or not served.failed:
+        Generation(settings, Surroundings(notes, is_shared=True, sessions=lambda *_: Usage(), desk=desk))
+    report.heading("Settings")
+    report.line(f"valid; auth.mode is {settings.auth.mode}")
+    if settings.auth.mode == "jwt":
+        report.line("The issuer is not contacted here. A running gateway reads its keys at the first token.")
+    for warning in served.warnings:
+        report.warning(warning)
+    for name, reason in served.failed.items():
+        report.problem(f"server {name!r} cannot be served: {reason}")
+
+
+async def _check_store(settings: LegacySettings, report: CheckReport) -> None:
+    if not settings.store:
+        return
+    if "://" not in settings.store:  # Opening a file would make it.
+        report.line("The store is not opened here. A running gateway's /readyz says whether it works.")
+        return
+    from gateway.store.redis import RedisStore
+
+    store = open_store(settings, lambda: settings.limits)
+    assert isinstance(store, RedisStore)
+    try:
+        await store.check()
+        report.line("Redis meets the store's requirements")
+    except (CannotRun, StoreRefused) as problem:
+        report.problem(str(problem))
+    except StoreError as outage:
+        report.warning(f"{outage}, so Redis is not checked. serve stays unready until it answers")
+
+
+async def _check_notes(notes: Upstream, settings: LegacySettings, report: CheckReport) -> str:
+    report.heading("The notes handler, as no upstream is given")
+    report.line("era: modern")
+    report.line("identity: a verified principal that [notes] knows, or else the caller's token")
+    caller = Caller(principal=next(iter(settings.notes.tokens_env), None))
+    await Inspection(notes, caller, settings, report, over_http=False).run()
+    return "modern"
+
+
+async def _check_upstream(
+    mount: str, name: str, settings: LegacySettings, caller: Caller, report: CheckReport
+) -> str | None:
+    upstream = settings.upstreams[name]
+    report.heading(
+        f"Upstream {name}{mount and f' on {mount_path(mount)}{MCP_PATH}'}: {location_of(upstream)}"
+    )
+    server = Server(for_check(upstream, caller), settings, mount, is_shared=True)
+    report.line(f"identity: {server.identity}")
+    if server.sign_in and not upstream.login:
+        report.line("serve uses that sign-in only if the upstream has login = true.")
+    is_modern = False
+    try:
+        if upstream.era == "legacy" or await _probe(server, caller) == "legacy":
+            return await _check_legacy(Member(name, server, upstream.era), settings, caller, report)
+        is_modern = True
+        report.line("era: modern")
+        await Inspection(server.bare, caller, settings, report, over_http=bool(upstream.url)).run()
+        return "modern"
+    except Challenge as challenge:
+        advice = "Give a token that it accepts with --token-env VARIABLE, or run eragate login URL"
+        report.problem(f"{challenge}. {advice}")
+        report.line("For serve, give the upstream token_env or login = true, unless clients send a token.")
+    except UpstreamFault as fault:
+        report.problem(str(fault))
+    finally:
+        await server.close()
+    # The upstream of a modern child has logged its last words already.
+    if server.children and not is_modern and (last_words := server.children.last_words):
+        log.warning("The end of the server's standard error:\n%s", last_words)
+    return None
+
+
+async def _probe(server: Server, caller: Caller) -> str:
+    try:
+        async with asyncio.timeout(START_SECONDS):
+            return await server.probe(caller)
+    except TimeoutError:
+        hint = ". The command may not speak stdio: if it serves HTTP, give its URL" if server.children else ""
+        raise NotSent(f"The server answered nothing within {START_SECONDS} s{hint}") from None
+
+
+async def _check_legacy(
+    member: Member, settings: LegacySettings, caller: Caller, report: CheckReport
+) -> str | None:
+    """A wrong path refuses the probe just as a legacy server does, so only a session proves one."""
+    try:
+        remote, result = await member.try_session(caller)
+    except (UpstreamFault, RpcError) as problem:
+        if isinstance(problem, UpstreamFault) and problem.status in (None, 401, 403):
+            raise
+        report.problem(f"It takes no legacy session: {problem}")
+        if member.era == "legacy":
+            report.line(f'upstreams.{member.name}.era is "legacy".')
+        else:
+            report.line("Nor does it answer server/discover.")
+        if member.server.url:
+            report.line("The url must be an MCP endpoint, whose path is often /mcp or /sse.")
+        return None
+    report.line(f"era: legacy, up to {load(result['protocolVersion'])}")
+    report.line("Legacy clients are relayed to it, with their messages unchanged.")
+    if member.server.children:
+        report.line(f"Each session gets a child process, up to limits.children ({settings.limits.children}).")
+        if settings.roots.allow is None:
+            report.line("Under serve it is told of no roots, as roots.allow is not set.")
+    elif remote.is_held:
+        report.line("It speaks HTTP+SSE, so each session keeps a connection to it open.")
+    if remote.is_held and (reason := why_not_held(settings)):
+        report.problem(f"upstreams.{member.name}: {reason}")
+    await report_lifting(member, settings.upstreams[member.name].lift, settings, caller, report)
+    if member.era == "modern":
+        report.problem(f'upstreams.{member.name}.era is "modern", but the server is legacy')
+    return "legacy"

@@ -4,9 +4,9 @@ import sys
 
 import click
 
-from gateway.app.commands.demo.display import DemoDisplay
-from gateway.app.commands.demo.run import play_demo
-from gateway.app.commands.event_loop import run
+from adapters.legacy.app.demo import play_demo
+from adapters.legacy.app.demo_display import DemoDisplay
+from gateway.app.event_loop import run
 
 
 @click.command("demo")

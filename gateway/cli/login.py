@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from gateway.app.commands.event_loop import run
+from gateway.app.event_loop import run
 from gateway.cli import flags
 from gateway.login.terminal import sign_in_at_terminal
 

@@ -5,7 +5,7 @@ import io
 import sys
 from importlib import import_module
 
-from gateway.app.commands import early_sighup
+from gateway.app import early_sighup
 
 if sys.argv[1:2] == ["serve"]:  # Before the imports, which take most of the start.
     early_sighup.hold()

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from adapters.legacy.app.stdio import serve_one_client
 from adapters.legacy.settings import LegacySettings
-from gateway.app.commands.event_loop import run
-from gateway.app.commands.stdio.run import serve_one_client
+from gateway.app.event_loop import run
 from gateway.cli import flags
 from gateway.settings.loading import load_settings, upstream_flags
 from gateway.settings.models import CannotRun, read_secret

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from gateway.app.commands.check.location import location_of
+from gateway.settings.location import location_of
 from gateway.settings.models import UpstreamSettings
 from tests.adapters.legacy.relay_peer import LegacyServer
 from tests.support.peers import ROOT, sdk1_python

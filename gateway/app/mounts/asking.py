@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from gateway.app.mounts.opened_server import Server
+from gateway.app.mounts.server import Server
 from gateway.ask.advice import advised
 from gateway.protocol.envelope import LISTEN
 from gateway.protocol.jsonrpc import Response
@@ -12,7 +12,7 @@ from gateway.settings.models import AskSettings, Settings
 from gateway.upstream.seam import Notify, Request, Upstream
 
 if TYPE_CHECKING:
-    from gateway.app.mounts.lifted_server import LiftedServer
+    from adapters.legacy.app.server import LiftedServer
 
 log = logging.getLogger("eragate")
 

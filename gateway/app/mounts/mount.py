@@ -18,14 +18,13 @@ from adapters.legacy.sessions.tapped import SessionTaps
 from adapters.legacy.settings import LegacySettings
 from adapters.legacy.translate.backend import Translate
 from adapters.legacy.translate.exchange import ModernSide
-from gateway.app.mounts import proving
+from gateway.app.mounts import members as proving
 from gateway.app.mounts.asking import ModernWay
 from gateway.app.mounts.era_probes import Prober
 from gateway.app.mounts.members import RELAYED, Member, held_name, open_members
-from gateway.app.mounts.migration_sides import Sides, place
-from gateway.app.mounts.opened_server import Server
 from gateway.app.mounts.routed_listens import RoutedListen, RoutedListens
-from gateway.app.mounts.signing_in import announce_shared
+from gateway.app.mounts.server import Server
+from gateway.app.mounts.sides import Sides, place
 from gateway.app.several_processes import why_not_held
 from gateway.ask.desk import QuestionDesk
 from gateway.ask.wrapper import with_asking
@@ -33,6 +32,7 @@ from gateway.background import Usage
 from gateway.front.auth.sites import MCP_PATH, mount_path
 from gateway.front.modern import NOT_SERVED, Choice
 from gateway.front.tool_filter import FilteredUpstream
+from gateway.login.upstreams import announce_shared
 from gateway.migration.history import History
 from gateway.migration.shadow import check_shadow
 from gateway.protocol.envelope import LISTEN
@@ -245,7 +245,7 @@ class Mount:
         lifted = self._stacks[legacy.server.lifted]
         if modern is None:
             return {legacy.name: self._way(legacy.name, legacy.server, lifted, is_lifted=True)}
-        from gateway.app.mounts.lifted_server import SideOfState
+        from adapters.legacy.app.server import SideOfState
 
         for member, usual in (legacy, lifted), (modern, self._stacks[modern.server]):
             side = SideOfState(usual, lifted, self._stacks[modern.server])

@@ -128,7 +128,7 @@ async def test_the_servers_challenge_reaches_the_client():
 
 
 async def test_a_full_pool_refuses_at_once_and_an_idle_session_makes_room(monkeypatch):
-    monkeypatch.setattr("gateway.app.mounts.lifted_server.URL_SESSIONS", 1)
+    monkeypatch.setattr("adapters.legacy.app.server.URL_SESSIONS", 1)
     async with rig(token="ada") as (ada, server), ModernClient(ada.url, token="bob") as bob:
         await served_on(bob, server)
         await ask(ada, server, form())
@@ -157,7 +157,7 @@ async def test_a_listen_hears_what_it_asked_for_and_nothing_of_another_user():
 
 
 async def test_one_callers_parked_calls_leave_room_for_another(monkeypatch):
-    monkeypatch.setattr("gateway.app.mounts.lifted_server.URL_SESSIONS", 10)
+    monkeypatch.setattr("adapters.legacy.app.server.URL_SESSIONS", 10)
     monkeypatch.setenv("ADA", "ada")
     monkeypatch.setenv("BOB", "bob")
     auth = {"mode": "tokens", "tokens_env": {"ada": "ADA", "bob": "BOB"}}

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gateway.app.commands.serve.held_sessions import refuse_held_sessions
+from adapters.legacy.app.server import refuse_held_sessions
 from gateway.app.gateway import Gateway
 from gateway.app.several_processes import check_sharing
 from gateway.settings.models import CannotRun
@@ -168,7 +168,7 @@ async def test_check_names_the_era_of_a_command_that_exits_on_the_probe(runs):
 
 
 async def test_check_says_that_a_silent_command_may_not_speak_stdio():
-    hasty = "import gateway.app.commands.check.run as it; it.START_SECONDS = 0.1; "
+    hasty = "import gateway.cli.check as it; it.START_SECONDS = 0.1; "
     hasty += "from gateway.cli.check import command; command()"
     status, output, _ = await run(sys.executable, "-c", hasty, "--", "sh", "-c", "cat >/dev/null; :")
     assert (status, "may not speak stdio" in output) == (1, True)

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.app.commands.serve.held_sessions import refuse_held_sessions
+from adapters.legacy.app.server import refuse_held_sessions
 from gateway.app.gateway import Gateway
 from gateway.settings.models import CannotRun
 from tests.adapters.legacy.relay_peer import LegacyServer, relaying, settings

@@ -1,9 +1,12 @@
-"""What `eragate check` finds out about a modern server."""
+"""The output of `eragate check`."""
 
 import asyncio
 from collections import defaultdict
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Any
+
+import click
 
 from adapters.legacy.reshape import handshake, losses
 from adapters.legacy.reshape.payloads import NULL, UNREADABLE, malformed, objects
@@ -11,7 +14,7 @@ from adapters.legacy.reshape.roots import RootsPolicy
 from adapters.legacy.reshape.scope_arguments import ScopeArgument
 from adapters.legacy.reshape.versions import MCP_2025_11_25, REVISIONS
 from adapters.legacy.settings import LegacySettings
-from gateway.app.commands.check.report import CheckReport
+from gateway.compare.caption import printable
 from gateway.protocol.envelope import envelope
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Fields, fields, load, required
@@ -19,6 +22,34 @@ from gateway.protocol.pages import next_cursor, pages
 from gateway.protocol.params import InvalidAnnotation, find_mirrors
 from gateway.upstream.probe import PROBE_SECONDS
 from gateway.upstream.seam import Caller, Request, Upstream, ignore
+
+LINE_CHARACTERS = 400
+
+
+class CheckReport:
+    """Prints the findings of `eragate check` as they come, and counts the problems."""
+
+    def __init__(self) -> None:
+        self.problems = 0
+
+    def heading(self, text: str) -> None:
+        click.echo()
+        self.line(text, 0, bold=True)
+
+    def line(self, text: str, depth: int = 1, **style: Any) -> None:
+        """A server's control characters are spelled out, so that they cannot drive the terminal."""
+        click.secho("  " * depth + printable(text, LINE_CHARACTERS), **style)
+
+    def problem(self, text: str, depth: int = 1) -> None:
+        self.problems += 1
+        self.line(f"Problem: {text}", depth, fg="red")
+
+    def warning(self, text: str, depth: int = 1) -> None:
+        """Unlike a problem, a warning changes no exit status."""
+        self.line(f"Warning: {text}", depth, fg="yellow")
+
+    def conclude(self) -> None:
+        self.heading(f"{self.problems or 'No'} problem{'' if self.problems == 1 else 's'} found.")
 
 
 class Inspection:

@@ -1,6 +1,6 @@
 """One of the processes of `--workers`, and the channel on which its supervisor commands it."""
 
-from gateway.app.commands import early_sighup
+from gateway.app import early_sighup
 
 if __name__ == "__main__":  # Before the imports: a SIGHUP may be sent to the whole process group.
     early_sighup.hold()
@@ -12,7 +12,7 @@ import socket
 from contextlib import suppress
 from typing import Any, Self
 
-from gateway.app.commands.event_loop import STOP_SIGNALS, first_of, run, signals, until_stop_signal
+from gateway.app.event_loop import STOP_SIGNALS, first_of, run, signals, until_stop_signal
 from gateway.app.gateway import Gateway
 from gateway.settings.models import CannotRun
 from gateway.telemetry.logs import configure_logging

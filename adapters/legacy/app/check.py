@@ -9,7 +9,7 @@ from adapters.legacy.reshape.losses import ABLE_CLIENT
 from adapters.legacy.reshape.payloads import EMPTY_LIST, UNREADABLE, objects
 from adapters.legacy.servers.link import own_request
 from adapters.legacy.settings import LegacySettings
-from gateway.app.commands.check.report import CheckReport
+from gateway.app.inspection import CheckReport
 from gateway.app.mounts.members import Member
 from gateway.protocol.envelope import MODERN_VERSION, envelope
 from gateway.protocol.jsonrpc import Fields

@@ -2,25 +2,27 @@
 
 import asyncio
 from contextlib import AsyncExitStack, suppress
+from typing import Self
 
 from msgspec.structs import replace
 
+from adapters.legacy.app.sign_in import Lobby
 from adapters.legacy.sessions import drain
 from adapters.legacy.settings import LegacySettings
 from adapters.legacy.transports.connection import ClientConnection
 from adapters.legacy.transports.stdio import serve_stdio
-from gateway.app.commands.event_loop import first_of
-from gateway.app.commands.personal_sign_in import for_one_person
-from gateway.app.commands.stdio.host import Host
-from gateway.app.commands.stdio.sign_in_lobby import Lobby
 from gateway.app.core import Core
-from gateway.app.mounts.signing_in import sign_in_of
+from gateway.app.event_loop import first_of, signals
 from gateway.ask.browser import default_mode
+from gateway.background import BackgroundTasks
 from gateway.front.auth.gate import Gate
 from gateway.front.entrance import fixed_entrance
 from gateway.front.http import Refusal
+from gateway.front.lines import StandardStreams
 from gateway.front.server import Front
+from gateway.login.upstreams import for_one_person, sign_in_of
 from gateway.settings.models import Address, AskSettings, CannotRun
+from gateway.upstream.child import hurry_children
 
 
 async def serve_one_client(settings: LegacySettings, headers: dict[str, str]) -> None:
@@ -90,3 +92,38 @@ def _ask_for_one_client(settings: LegacySettings) -> AskSettings:
     if settings.ask.mode or any("elicitation" in each.mask for each in settings.clients):
         return settings.ask
     return settings.ask.model_copy(update={"mode": default_mode()})
+
+
+class Host:
+    """Watches the host's signals and streams while it is entered, and hurries the children once it has left.
+
+    The official SDKs close the input, send SIGTERM after 2 s, and SIGKILL after 2 s more.
+    """
+
+    def __init__(self, lines: StandardStreams) -> None:
+        self.has_signalled = asyncio.Event()
+        """The host asks for a stop, but may still read answers."""
+        self.has_left = asyncio.Event()
+        """The host has signalled twice, signalled and closed the input, or closed both streams."""
+        self.is_answered = asyncio.Event()
+        """Set by the gateway once, after a signal, the host has had all its answers."""
+        self._lines = lines
+        self._signals = signals()
+        self._watching = BackgroundTasks()
+
+    async def __aenter__(self) -> Self:
+        self._watching.spawn(self._watch())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._watching.close()
+
+    async def _watch(self) -> None:
+        await first_of(self._until_it_insists(), self._lines.until_abandoned())
+        self.has_left.set()
+        await hurry_children()
+
+    async def _until_it_insists(self) -> None:
+        await self._signals.get()
+        self.has_signalled.set()
+        await first_of(self._signals.get(), self._lines.input_ended.wait(), self.is_answered.wait())

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Awaitable, Coroutine
 from typing import Any, TypeVar
 
-from gateway.app.commands import early_sighup
+from gateway.app import early_sighup
 
 T = TypeVar("T")
 

@@ -3,9 +3,9 @@
 from contextlib import AsyncExitStack
 from typing import Any
 
-from gateway.app.commands.client_wires import legacy_client
-from gateway.app.commands.demo.display import DemoDisplay
-from gateway.app.commands.loopback_servers import gateway_to, modern_server
+from adapters.legacy.app.compare import legacy_client
+from adapters.legacy.app.demo_display import DemoDisplay
+from gateway.app.loopback_servers import gateway_to, modern_server
 from gateway.app.notes_hosting import open_notes
 from gateway.compare.wire import HttpWire, opened
 from gateway.protocol.jsonrpc import Message, Response

@@ -12,9 +12,9 @@ from typing import Any, Self
 from aiohttp import web
 
 from adapters.legacy.settings import LegacySettings
-from gateway.app.commands.serve.worker import ControlChannel
 from gateway.app.core import keep_fixed
 from gateway.app.several_processes import check_sharing
+from gateway.app.worker import ControlChannel
 from gateway.background import BackgroundTasks
 from gateway.backoff import Backoff
 from gateway.front.admin import serve_admin
@@ -152,7 +152,7 @@ class Supervisor:
                 sys.executable,
                 "-P",
                 "-m",
-                "gateway.app.commands.serve.worker",
+                "gateway.app.worker",
                 stdin=theirs.fileno(),
             )
         self._workers.add(worker := _WorkerProcess(process, await ControlChannel.on(ours)))

@@ -14,10 +14,10 @@ from adapters.legacy.servers.tapped import TappedLink
 from adapters.legacy.servers.url import UrlLink
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.settings import LegacySettings
-from gateway.app.mounts.signing_in import sign_in_of
 from gateway.background import Usage
 from gateway.front.open_listens import OpenListens
 from gateway.front.tapped import TappedServer
+from gateway.login.upstreams import sign_in_of
 from gateway.migration.meter import MeasuredUpstream, Meter
 from gateway.protocol.envelope import LISTEN
 from gateway.protocol.jsonrpc import Response
@@ -33,7 +33,7 @@ from gateway.upstream.stack import Stack
 from gateway.upstream.stdio import StdioUpstream
 
 if TYPE_CHECKING:
-    from gateway.app.mounts.lifted_server import LiftedServer
+    from adapters.legacy.app.server import LiftedServer
 
 _ROUTING_KEYS = {"weight", "era", "shared_state"}
 """Keys of an upstream that change nothing in how its server is reached."""
@@ -110,7 +110,7 @@ class Server:
         self.lifted: LiftedServer | None = None
         """Serves 2026-07-28 clients, for as long as the server is a legacy one."""
         if lift is not None and self.legacy_link and isinstance(source, UpstreamSettings) and source.lift:
-            from gateway.app.mounts import lifted_server
+            from adapters.legacy.app import server as lifted_server
 
             self.lifted = lifted_server.LiftedServer(
                 self.legacy_link, self.children is not None, settings, self.meter, self.usage, lift

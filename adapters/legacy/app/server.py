@@ -1,6 +1,9 @@
 """A legacy server with `lift = true`, as 2026-07-28 clients reach it. It is imported only for that."""
 
+import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from adapters.legacy.lift.forwarding import PostOffice
 from adapters.legacy.lift.pool import NoRoom, SessionPool
@@ -8,13 +11,17 @@ from adapters.legacy.lift.upstream import LiftedUpstream, has_handle
 from adapters.legacy.servers.link import Link
 from adapters.legacy.servers.roots import RootsFilter
 from adapters.legacy.settings import LegacySettings
+from gateway.app.mounts.members import Member
+from gateway.app.mounts.server import Server
+from gateway.app.several_processes import why_not_held
 from gateway.background import Usage
 from gateway.front.open_listens import OpenListens
 from gateway.migration.meter import MeasuredUpstream, Meter
 from gateway.protocol.envelope import LISTEN, MRTR_FIELDS
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Response
-from gateway.upstream.seam import Notify, Request, Sending, Upstream
+from gateway.settings.models import CannotRun, UpstreamSettings, naming_mount
+from gateway.upstream.seam import Caller, Notify, Request, Sending, Upstream, UpstreamFault
 from gateway.upstream.stack import Stack
 
 URL_SESSIONS = 4096
@@ -80,3 +87,45 @@ class SideOfState:
         if request.params.keys().isdisjoint(MRTR_FIELDS) and not request.method.startswith("tasks/"):
             return self.usual.send(request, notify)
         return (self.lifted if has_handle(request.params) else self.modern).send(request, notify)
+
+
+LOOK_SECONDS = 5
+"""How long start-up waits to learn that a server's sessions cannot be shared."""
+
+
+async def refuse_held_sessions(settings: LegacySettings) -> None:
+    """Raise `CannotRun` for a server that turns out to need one process, which its settings did not say.
+
+    A server that does not show this within `LOOK_SECONDS` has each `initialize` refused instead.
+    """
+    if (reason := why_not_held(settings)) is None:
+        return
+    looks = {
+        (mount, name): _is_held(mount, name, upstream, mounted)
+        for mount, mounted in settings.mounts().items()
+        for name, upstream in mounted.upstreams.items()
+        if _may_be_held(upstream)
+    }
+    for (mount, name), is_held in zip(looks, await asyncio.gather(*looks.values()), strict=True):
+        if is_held:
+            with naming_mount(mount):
+                raise CannotRun(f"upstreams.{name}: {reason}")
+
+
+def _may_be_held(upstream: UpstreamSettings) -> bool:
+    is_suspect = upstream.url is None or urlsplit(upstream.url).path.rstrip("/").endswith("/sse")
+    return is_suspect and upstream.era != "modern"
+
+
+async def _is_held(mount: str, name: str, upstream: UpstreamSettings, settings: LegacySettings) -> bool:
+    server = Server(upstream, settings, mount, is_shared=True)
+    try:
+        with suppress(TimeoutError, UpstreamFault, RpcError):
+            async with asyncio.timeout(LOOK_SECONDS):
+                if server.children:
+                    return await server.probe(Caller()) == "legacy"
+                remote, _ = await Member(name, server, upstream.era).try_session(Caller())
+                return remote.is_held
+        return False
+    finally:
+        await server.close()

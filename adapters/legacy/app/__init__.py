@@ -1,0 +1,1 @@
+"""LEGACY: the parts of a running gateway that `plugin.py` hands out."""

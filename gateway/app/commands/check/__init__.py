@@ -1,1 +1,0 @@
-"""What `eragate check` does. Start at `run.py`."""

@@ -1,1 +1,0 @@
-"""What `eragate demo` does. Start at `run.py`."""

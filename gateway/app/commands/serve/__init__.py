@@ -1,1 +1,0 @@
-"""What `eragate serve` does. Start at `run.py`."""

@@ -1,1 +1,0 @@
-"""What `eragate stdio` does. Start at `run.py`."""
