@@ -1,1 +1,1 @@
-"""The gateway and its modern (2026-07-28) side. Only `app` and `cli` import the legacy adapter."""
+"""A whole 2026-07-28 gateway. Older versions plug in at `app/adapter.py`."""

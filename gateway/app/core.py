@@ -10,23 +10,21 @@ from typing import TYPE_CHECKING, Any, Self
 
 from aiohttp import web
 
-from adapters.legacy.sessions.registry import Sessions
-from adapters.legacy.sessions.runtime import Runtime
-from adapters.legacy.sessions.tapped import SessionTaps
-from adapters.legacy.settings import LegacySettings
+from gateway.app.adapter import Host, installed
 from gateway.app.generation import Generation, OpenServers
-from gateway.app.mounts.mount import Surroundings
+from gateway.app.mounts.server import Process
 from gateway.app.tracing.opening import open_taps
 from gateway.ask.desk import QuestionDesk
 from gateway.migration.history import History
 from gateway.migration.keeper import HistoryKeeper
+from gateway.settings.models import Settings
 from gateway.store.opening import open_store
 from gateway.telemetry.logs import call_logger
 from gateway.telemetry.refusals import log_refusal
 from gateway.telemetry.report import BatchObserver, CallReport, RefusalReport, ReportBatches, alike
 
 if TYPE_CHECKING:
-    from adapters.legacy.relay.recording import RelayRecording
+    from gateway.compare.recording import CallRecorder
     from gateway.notes import NotesHandler
 
 log = logging.getLogger("eragate")
@@ -42,15 +40,11 @@ NEED_RESTART = (
     "log",
     "record",
 )
-_GOODBYE_SECONDS = 1
-"""How long a stop waits for servers to be told that their sessions and calls have ended."""
 
 
-def keep_fixed(running: LegacySettings, wanted: LegacySettings) -> LegacySettings:
+def keep_fixed(running: Settings, wanted: Settings) -> Settings:
     """`wanted`, but with the running value of each key that needs a restart."""
-    kept = {
-        key: getattr(running, key) for key in NEED_RESTART if getattr(running, key) != getattr(wanted, key)
-    }
+    kept = {key: value for key, value in running if key in NEED_RESTART and value != getattr(wanted, key)}
     if kept:
         log.warning("These settings change only with a restart: %s", ", ".join(kept))
     return wanted.model_copy(update=kept)
@@ -63,7 +57,7 @@ class Core:
     `base_url` gives the root at which a person reaches `pages()`.
     """
 
-    def __init__(self, settings: LegacySettings, base_url: Callable[[], str], is_shared: bool = True) -> None:
+    def __init__(self, settings: Settings, base_url: Callable[[], str], is_shared: bool = True) -> None:
         self.notes: NotesHandler | None = None
         if settings.fronts_notes:
             from gateway.app.notes_hosting import open_notes
@@ -71,51 +65,58 @@ class Core:
             self.notes = open_notes(settings.notes)
         self.observers: list[BatchObserver] = [call_logger(settings.log)]
         self.reports = ReportBatches(self._pass_on)
-        self.runtime = Runtime(lambda: self.generation.settings, self.reports.add)
-        self.runtime.refused = self.note_refusal
         self.taps = open_taps(settings.log)
-        store = open_store(settings, lambda: self.generation.settings.limits)
-        self.sessions = Sessions(self.runtime, store, lambda name: self.generation.mounts[name])
+        self.store = store = open_store(settings, lambda: self.generation.settings.limits)
         self.desk = QuestionDesk(store, lambda: self.generation.settings.limits, base_url)
-        recording = _open_recording(settings.record) if settings.record else None
-        taps = SessionTaps(self.taps) if self.taps else None
-        self._surroundings = Surroundings(
-            self.notes, is_shared, self.sessions.usage, self.desk, recording, taps, self.sessions
+        recorder = _open_recorder(settings.record) if settings.record else None
+        host = Host(
+            lambda: self.generation.settings,
+            is_shared,
+            store,
+            self.reports.add,
+            self.note_refusal,
+            self.taps,
+            recorder,
         )
-        self.generation: Generation = Generation(settings, self._surroundings)
+        self.adapter = installed()(host)
+        self.process = Process(self.notes, is_shared, self.desk, recorder, self.adapter.open_server)
+        self.generation: Generation = Generation(settings, self.process)
+        self.adapter.prepare(self.generation)
+        self.adapter.adopt()
         self.keeper = HistoryKeeper(store, self._histories)
-        self._servers = OpenServers()
+        self._servers = OpenServers(self.adapter.sessions_on)
         self._opened = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as opened:
             if self.notes:
                 opened.push_async_callback(self.notes.close)
-            if recording := self._surroundings.recording:
-                opened.push_async_callback(recording.recorder.close)
+            if recorder := self.process.recorder:
+                opened.push_async_callback(recorder.close)
             for tap in self.taps:
                 opened.callback(tap.close)
             opened.callback(self.reports.flush)
             opened.push_async_callback(self._close_servers)
             self._start_generation()
-            opened.push_async_callback(self.sessions.store.close)
+            opened.push_async_callback(self.store.close)
             opened.push_async_callback(self.desk.close)
-            opened.push_async_callback(self.runtime.close, _GOODBYE_SECONDS)
-            opened.push_async_callback(self.end_sessions)
-            await self.sessions.start()
-            if self.sessions.store.shared:
+            opened.push_async_callback(self.adapter.close)
+            await self.adapter.start()
+            if self.store.shared:
                 await opened.enter_async_context(self.keeper)
                 keys = self.generation.entrance.made_task_keys
-                await opened.enter_async_context(keys.kept_in(self.sessions.store, self._needs_task_keys))
+                await opened.enter_async_context(keys.kept_in(self.store, self._needs_task_keys))
             self._opened = opened.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._opened.aclose()
 
-    def prepare(self, settings: LegacySettings) -> Generation:
+    def prepare(self, settings: Settings) -> Generation:
         """The generation to follow the present one. Raises `CannotRun`, and changes nothing either way."""
-        return Generation(settings, self._surroundings, self.generation)
+        generation = Generation(settings, self.process, self.generation)
+        self.adapter.prepare(generation)
+        return generation
 
     def adopt(self, generation: Generation) -> None:
         """Put in force what `prepare` gave last. This cannot fail."""
@@ -123,16 +124,11 @@ class Core:
         previous, self.generation = self.generation, generation
         for name, mount in previous.mounts.items():
             mount.stop(generation.mounts[name])
+        self.adapter.adopt(_closed_mounts(previous, generation))
         self._start_generation()
-        if closed := _closed_mounts(previous, generation):
-            self.sessions.end_all_of(closed)
-        self.sessions.follow_reload()
 
     def pages(self) -> list[web.RouteDef]:
         return [*self.desk.routes(), *(self.notes.routes() if self.notes else ())]
-
-    async def end_sessions(self) -> None:
-        await self.sessions.stop(_GOODBYE_SECONDS)
 
     def snapshot(self) -> dict[str, dict[str, Any]]:
         """The `Monitor.snapshot` of `/mcp`, and of each other mount that is served, by name."""
@@ -192,8 +188,7 @@ def _closed_mounts(before: Generation, after: Generation) -> set[str]:
     return served - after.entrance.resources.keys()
 
 
-def _open_recording(path: Path) -> RelayRecording:
-    from adapters.legacy.relay.recording import RelayRecording
+def _open_recorder(path: Path) -> CallRecorder:
     from gateway.compare.recording import CallRecorder
 
-    return RelayRecording(CallRecorder(path))
+    return CallRecorder(path)

@@ -5,10 +5,6 @@ import logging
 from contextlib import AsyncExitStack
 from typing import Any, Self
 
-from adapters.legacy.sessions import drain
-from adapters.legacy.settings import LegacySettings
-from adapters.legacy.transports.http_sse import MESSAGE_PATH, HttpSse
-from adapters.legacy.transports.streamable_http import StreamableHttp
 from gateway.app.core import Core, keep_fixed
 from gateway.app.generation import Generation
 from gateway.app.mounts.asking import warn_of_unreachable_links
@@ -16,10 +12,11 @@ from gateway.app.several_processes import check_sharing
 from gateway.background import until
 from gateway.front.admin import serve_admin
 from gateway.front.auth.privacy import refuse_lending
-from gateway.front.auth.sites import MCP_PATH, SSE_PATH
+from gateway.front.auth.sites import MCP_PATH
 from gateway.front.modern import Choice, ModernEndpoint
 from gateway.front.server import Front, warn_if_exposed
 from gateway.front.tapped import TappedClient
+from gateway.settings.models import Settings
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.report import Client
 from gateway.upstream.seam import Caller
@@ -36,7 +33,7 @@ _QUIET_SECONDS = 1
 class Gateway:
     """A whole gateway, which listens while it is entered. Leaving cuts off what is open, so `drain` first."""
 
-    def __init__(self, settings: LegacySettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         check_sharing(settings)
         refuse_lending(settings)
         self.url = ""
@@ -48,17 +45,9 @@ class Gateway:
         self.front.refused = core.note_refusal
         self._opened = AsyncExitStack()
         self._modern = ModernEndpoint(self.front, self._choose_modern, core.reports.add)
-        streamable = StreamableHttp(core.sessions, self.front.admissions, self._modern.serve)
-        http_sse = HttpSse(core.sessions, self.front)
-        self.front.route("POST", MCP_PATH, streamable.post)
-        self.front.route("GET", MCP_PATH, streamable.get)
-        self.front.route("DELETE", MCP_PATH, streamable.delete)
-        self.front.route("GET", SSE_PATH, http_sse.get)
-        self.front.route("POST", MESSAGE_PATH, http_sse.post)
-        self.front.readiness_checks += [
-            lambda: "draining" if core.runtime.is_draining else None,
-            core.sessions.store.problem,
-        ]
+        core.adapter.add_routes(self.front, self._modern, MCP_PATH)
+        self._is_draining = False
+        self.front.readiness_checks += [lambda: "draining" if self._is_draining else None, core.store.problem]
         self.front.add_pages(core.pages())
 
     async def __aenter__(self) -> Self:
@@ -72,12 +61,7 @@ class Gateway:
                 admin = await serve_admin(settings.admin, routes, self.front.entrance)
                 opened.push_async_callback(admin.close)
                 self.admin_url = admin.url
-            if settings.listen_ws:
-                from adapters.legacy.transports.websocket import WebSockets
-
-                sockets = WebSockets(core.sessions, self.front)
-                opened.push_async_callback(sockets.close)
-                self.ws_url = await sockets.start(settings.listen_ws)
+            self.ws_url = await opened.enter_async_context(core.adapter.websockets(self.front))
             opened.push_async_callback(self.front.close)
             await self.front.start()
             self.url = self.front.url + MCP_PATH
@@ -89,14 +73,14 @@ class Gateway:
     async def __aexit__(self, *_: object) -> None:
         await self._opened.aclose()
 
-    async def reload(self, settings: LegacySettings) -> None:
+    async def reload(self, settings: Settings) -> None:
         """Changes nothing if it raises `CannotRun`."""
         self.adopt(self.prepare(settings))
 
     async def note_refused_reload(self, reason: str) -> None:
         self.core.note_refused_reload(reason)
 
-    def prepare(self, settings: LegacySettings) -> Generation:
+    def prepare(self, settings: Settings) -> Generation:
         """The half of a reload that may raise `CannotRun`, and changes nothing."""
         settings = keep_fixed(self.core.generation.settings, settings)
         check_sharing(settings)
@@ -115,25 +99,26 @@ class Gateway:
 
     async def drain(self) -> None:
         """Fail `/readyz`, and go on serving until the calls are done or `limits.drain_seconds` is over."""
-        runtime = self.core.runtime
-        deadline = runtime.loop.time() + runtime.settings().limits.drain_seconds
+        adapter, loop = self.core.adapter, asyncio.get_running_loop()
+        deadline = loop.time() + self.core.generation.settings.limits.drain_seconds
+        self._is_draining = True
         self.core.desk.stop_holding()
-        await drain.finish_calls(runtime, deadline)
+        await adapter.finish_calls(deadline)
         await self.front.stop_accepting()
-        lull = _QUIET_SECONDS if self.core.sessions.store.shared else 0
-        seen, quiet_since = self.front.posts_ended, runtime.loop.time()
+        lull = _QUIET_SECONDS if self.core.store.shared else 0
+        seen, quiet_since = self.front.posts_ended, loop.time()
 
         def is_idle() -> bool:
             nonlocal seen, quiet_since
-            drain.hand_over_calls(runtime)
+            adapter.hand_over_calls()
             self._modern.end_listens()
             # The lull counts from the last response, which frees a connection for a proxy to reuse.
             if seen != self.front.posts_ended:
-                seen, quiet_since = self.front.posts_ended, runtime.loop.time()
+                seen, quiet_since = self.front.posts_ended, loop.time()
             return (
-                not runtime.calls
+                not adapter.count_calls()
                 and self.front.posts_begun == seen
-                and runtime.loop.time() >= quiet_since + lull
+                and loop.time() >= quiet_since + lull
                 and not self.front.connections.is_sending
             )
 
@@ -153,12 +138,15 @@ class Gateway:
         limits = core.generation.settings.limits
         return (
             limits.calls_per_minute is not None
-            or core.sessions.store.has_been_full
-            or len(core.sessions) > limits.sessions * _BUSY
-            or len(core.runtime.calls) + self._modern.in_flight > limits.calls * _BUSY
+            or core.store.has_been_full
+            or core.adapter.count_sessions() > limits.sessions * _BUSY
+            or self._count_calls() > limits.calls * _BUSY
             or budget.ledger.total > limits.buffer_bytes * _BUSY
             or self.front.connections.used > _BUSY
         )
+
+    def _count_calls(self) -> int:
+        return self.core.adapter.count_calls() + self._modern.in_flight
 
     def _choose_modern(self, client: Client, caller: Caller, method: str) -> Choice | None:
         chosen = self.core.generation.mounts[caller.mount].choose_modern(client, caller, method)
@@ -170,14 +158,13 @@ class Gateway:
         return [self.core.snapshot()]
 
     async def _end_streams(self) -> None:
-        runtime = self.core.runtime
-        runtime.is_draining = True
-        drain.fail_calls(runtime)
+        self._is_draining = True
+        self.core.adapter.fail_calls()
         self._modern.fail_calls()
-        deadline = runtime.loop.time() + _LAST_ANSWERS_SECONDS
-        await until(lambda: not runtime.calls and not self._modern.in_flight, deadline)
+        deadline = asyncio.get_running_loop().time() + _LAST_ANSWERS_SECONDS
+        await until(lambda: not self._count_calls(), deadline)
         self._modern.end_listens()
-        await self.core.end_sessions()
+        await self.core.adapter.end_sessions()
         await asyncio.sleep(0)  # The streams of those sessions write their ends.
 
     def measure(self) -> Metrics:
@@ -185,10 +172,8 @@ class Gateway:
         core = self.core
         metrics = Metrics(core.reports.flush)
         core.observers.append(metrics.observe)
-        calls = core.runtime.calls
-        metrics.gauge("sessions", "Legacy sessions that a process holds in memory.", core.sessions.__len__)
-        metrics.gauge("open_calls", "Calls in flight.", lambda: len(calls) + self._modern.in_flight)
-        metrics.gauge(
-            "waiting_calls", "Calls that wait for a client.", lambda: sum(c.is_waiting for c in calls)
-        )
+        adapter = core.adapter
+        metrics.gauge("sessions", "Legacy sessions that a process holds in memory.", adapter.count_sessions)
+        metrics.gauge("open_calls", "Calls in flight.", self._count_calls)
+        metrics.gauge("waiting_calls", "Calls that wait for a client.", lambda: adapter.count_calls(True))
         return metrics

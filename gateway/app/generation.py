@@ -1,11 +1,12 @@
 """All that one set of settings becomes."""
 
-from adapters.legacy.settings import LegacySettings
-from gateway.app.mounts.mount import Mount, Surroundings
-from gateway.app.mounts.server import Server
-from gateway.background import BackgroundTasks
+from collections.abc import Callable
+
+from gateway.app.mounts.mount import Mount
+from gateway.app.mounts.server import Process, Server
+from gateway.background import BackgroundTasks, Usage
 from gateway.front.entrance import Entrance
-from gateway.settings.models import CannotRun, naming_mount
+from gateway.settings.models import CannotRun, Settings, naming_mount
 
 
 class Generation:
@@ -15,15 +16,13 @@ class Generation:
     `previous`, so after `CannotRun` there is nothing to undo.
     """
 
-    def __init__(
-        self, settings: LegacySettings, surroundings: Surroundings, previous: "Generation | None" = None
-    ) -> None:
+    def __init__(self, settings: Settings, process: Process, previous: "Generation | None" = None) -> None:
         if previous and settings.auth.mode == "forward" != previous.settings.auth.mode:
             raise CannotRun(
                 f'auth.mode is "{previous.settings.auth.mode}", and the new settings would check no tokens. '
                 "Put [auth] back, or restart the gateway if that is meant"
             )
-        self.settings: LegacySettings = settings
+        self.settings: Settings = settings
         self.entrance: Entrance = Entrance(settings, previous.entrance if previous else None)
         earlier, served = previous.mounts if previous else {}, settings.mounts()
         if not served:
@@ -34,7 +33,7 @@ class Generation:
         for name in {"": None, **served, **earlier}:
             with naming_mount(name):
                 self.mounts[name] = Mount(
-                    name, served.get(name, unserved), surroundings, earlier.get(name), name in served
+                    name, served.get(name, unserved), process, earlier.get(name), name in served
                 )
 
     def servers(self) -> dict[Server, str]:
@@ -46,7 +45,8 @@ class Generation:
 class OpenServers:
     """Every open server, including removed ones that still have sessions or calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, sessions_on: Callable[[str, Server], list[Usage]]) -> None:
+        self._sessions_on = sessions_on
         self._mount_names: dict[Server, str] = {}
         self._waiting = BackgroundTasks()
         self._closing = BackgroundTasks()
@@ -60,7 +60,7 @@ class OpenServers:
             if server not in named:
                 server.end_listens()
                 server.stack.stop_retrying()
-                self._waiting.spawn(self._close_when_unused(server, generation.mounts[mount]))
+                self._waiting.spawn(self._close_when_unused(server, mount))
 
     async def close(self) -> None:
         await self._waiting.close()
@@ -68,8 +68,8 @@ class OpenServers:
             self._close(server)
         await self._closing.wait()
 
-    async def _close_when_unused(self, server: Server, mount: Mount) -> None:
-        users = [server.usage, *mount.sessions_on(server)]
+    async def _close_when_unused(self, server: Server, mount: str) -> None:
+        users = [server.usage, *self._sessions_on(mount, server)]
         while busy := next((usage for usage in users if usage.count), None):
             await busy.until_idle()
         self._close(server)

@@ -3,13 +3,13 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from adapters.legacy.settings import LegacyLimits, LegacySettings, RootArgument, Roots
+from gateway.app.adapter import installed
 from gateway.app.gateway import Gateway
 from gateway.front.auth.sites import MCP_PATH
 from gateway.front.entrance import fixed_entrance
 from gateway.front.modern import Choice, ModernEndpoint
 from gateway.front.server import Front
-from gateway.settings.models import Address, Log, Settings, UpstreamSettings
+from gateway.settings.models import Address, Settings, UpstreamSettings
 from gateway.upstream.seam import Upstream
 
 _ANY_PORT = Address("127.0.0.1", 0)
@@ -37,17 +37,13 @@ async def gateway_to(
 
     `lift`: the server is a legacy one.
     """
-    rules = tuple(RootArgument(tools=(tool,), argument=name) for tool, name in root_arguments.items())
+    rules = [{"tools": [tool], "argument": name} for tool, name in root_arguments.items()]
     upstream = UpstreamSettings(
         url=url, era="legacy" if lift else "modern", lift=lift, forward_headers=forward_headers
     )
-    settings = LegacySettings(
-        listen=_ANY_PORT,
-        log=Log(level="error"),
-        # A cached answer would hide a clock from the search for noise, and the server's time from the cost.
-        limits=LegacyLimits(cache_bytes=0),
-        upstreams={"server": upstream},
-        roots=Roots(arguments=rules),
-    )
+    # A cached answer would hide a clock from the search for noise, and the server's time from the cost.
+    keys = {"listen": _ANY_PORT, "log": {"level": "error"}, "limits": {"cache_bytes": 0}}
+    roots = {"roots": {"arguments": rules}} if installed().versions else {}
+    settings = installed().settings.model_validate({**keys, **roots, "upstreams": {"server": upstream}})
     async with Gateway(settings) as gateway:
         yield gateway.url

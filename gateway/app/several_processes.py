@@ -2,11 +2,10 @@
 
 import sys
 
-from adapters.legacy.settings import LegacySettings
-from gateway.settings.models import CannotRun, naming_mount
+from gateway.settings.models import CannotRun, Settings, naming_mount
 
 
-def check_sharing(settings: LegacySettings) -> None:
+def check_sharing(settings: Settings) -> None:
     """Raise `CannotRun` for settings under which workers, or replicas on Redis, would not act as one.
 
     One process may ask a question and another send the retry, so their servers need one state key.
@@ -23,7 +22,7 @@ def check_sharing(settings: LegacySettings) -> None:
             _check_mount(mount, each)
 
 
-def _check_mount(settings: LegacySettings, each: str) -> None:
+def _check_mount(settings: Settings, each: str) -> None:
     if not settings.upstreams and settings.notes.db is None:
         raise CannotRun(f"notes.db: each {each} would have its own notes in memory; name a file for them all")
     for name, upstream in settings.upstreams.items():
@@ -37,7 +36,7 @@ def _check_mount(settings: LegacySettings, each: str) -> None:
             )
 
 
-def why_not_held(settings: LegacySettings) -> str | None:
+def why_not_held(settings: Settings) -> str | None:
     """Why these settings rule out sessions that live in one process, if they do."""
     if (each := _each_process(settings)) is None:
         return None
@@ -47,7 +46,7 @@ def why_not_held(settings: LegacySettings) -> str | None:
     )
 
 
-def _each_process(settings: LegacySettings) -> str | None:
+def _each_process(settings: Settings) -> str | None:
     """The word for one of the processes in a message. None if only one serves the clients."""
     if settings.workers > 1:
         return "worker"

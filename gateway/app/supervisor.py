@@ -11,7 +11,6 @@ from typing import Any, Self
 
 from aiohttp import web
 
-from adapters.legacy.settings import LegacySettings
 from gateway.app.core import keep_fixed
 from gateway.app.several_processes import check_sharing
 from gateway.app.worker import ControlChannel
@@ -19,7 +18,7 @@ from gateway.background import BackgroundTasks
 from gateway.backoff import Backoff
 from gateway.front.admin import serve_admin
 from gateway.front.entrance import Entrance
-from gateway.settings.models import Address, CannotRun
+from gateway.settings.models import Address, CannotRun, Settings
 from gateway.telemetry.metrics import Metrics, Snapshot, add_counters
 
 log = logging.getLogger("eragate")
@@ -73,7 +72,7 @@ class _WorkerProcess:
 class Supervisor:
     """Stands in for a `Gateway`, and runs several. It alone reads the settings, so they start alike."""
 
-    def __init__(self, settings: LegacySettings) -> None:
+    def __init__(self, settings: Settings) -> None:
         check_sharing(settings)
         self.url = ""
         self.ws_url: str | None = None
@@ -117,7 +116,7 @@ class Supervisor:
     async def __aexit__(self, *_: object) -> None:
         await self._opened.aclose()
 
-    async def reload(self, settings: LegacySettings) -> None:
+    async def reload(self, settings: Settings) -> None:
         """Changes nothing if it raises `CannotRun`: no worker adopts settings until all have built them."""
         async with self._changing:
             settings = keep_fixed(self._settings, settings)
@@ -141,7 +140,7 @@ class Supervisor:
         if ends := [worker.listening for worker in self._workers]:
             await asyncio.wait(ends, timeout=self._settings.limits.drain_seconds + EXIT_SECONDS)
 
-    def _for_worker(self, settings: LegacySettings) -> LegacySettings:
+    def _for_worker(self, settings: Settings) -> Settings:
         return settings.model_copy(update={**self._ports, "admin": None})
 
     async def _spawn(self) -> _WorkerProcess:

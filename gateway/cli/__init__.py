@@ -1,1 +1,1 @@
-"""The flags and exit statuses of the commands. What each one does is in `gateway.app.commands`."""
+"""One module for each command, with its flags and what it does."""

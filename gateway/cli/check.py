@@ -6,32 +6,25 @@ from pathlib import Path
 
 import click
 
-from adapters.legacy.app.check import report_lifting
-from adapters.legacy.settings import LegacySettings
+from gateway.app.adapter import installed
+from gateway.app.core import Core
 from gateway.app.event_loop import run
-from gateway.app.generation import Generation
-from gateway.app.inspection import CheckReport, Inspection, report_calls
+from gateway.app.inspection import CheckReport, Inspection
 from gateway.app.mounts.members import Member
-from gateway.app.mounts.mount import Surroundings
 from gateway.app.mounts.server import Server
-from gateway.app.notes_hosting import open_notes
-from gateway.app.several_processes import check_sharing, why_not_held
-from gateway.ask.desk import QuestionDesk
-from gateway.background import Usage
+from gateway.app.several_processes import check_sharing
 from gateway.cli import flags
 from gateway.front.auth.privacy import refuse_lending
 from gateway.front.auth.sites import MCP_PATH, mount_path
 from gateway.login.upstreams import for_check
-from gateway.protocol.errors import RpcError
-from gateway.protocol.jsonrpc import load
 from gateway.settings.loading import upstream_flags
 from gateway.settings.location import location_of
-from gateway.settings.models import CannotRun, read_secret
+from gateway.settings.models import CannotRun, Log, Settings, read_secret
 from gateway.settings.served import Served, read_served
 from gateway.store.base import StoreError
 from gateway.store.opening import open_store
 from gateway.store.shared import StoreRefused
-from gateway.upstream.seam import Caller, Challenge, NotSent, Upstream, UpstreamFault
+from gateway.upstream.seam import Caller, Challenge, NotSent, UpstreamFault
 
 
 @click.command("check", short_help="Check the settings and the servers.")
@@ -62,7 +55,7 @@ def command(
     It calls no tool. Exit status: 0 if all is well, 1 if it found a problem, 2 if the settings need a fix.
     """
     given = {"servers_file": servers_file, "auth": {"allow_anyone": allow_anyone}}
-    served = read_served(config, given | upstream_flags(upstream, server_command), lift)
+    served = read_served(installed().settings, config, given | upstream_flags(upstream, server_command), lift)
     served = served._replace(settings=flags.with_tools(served.settings, allow_tool, deny_tool))
     token = read_secret(token_env)
     caller = Caller(token and f"Bearer {token.removeprefix('Bearer ')}", principal, is_private=True)
@@ -86,22 +79,29 @@ _NEXT_STEP = {
 
 async def check(served: Served, caller: Caller, report: CheckReport) -> None:
     settings = served.settings
-    # The notes are in memory, so that a check neither makes nor touches their database.
-    notes = open_notes(settings.notes.model_copy(update={"db": None})) if settings.fronts_notes else None
+    check_sharing(settings)
+    refuse_lending(settings)
+    core = _unstarted_core(settings) if settings.mounts() or not served.failed else None
+    eras: dict[str, dict[str, str | None]] = {}
     try:
-        _validate(served, report, notes)
+        _report_settings(served, report)
         await _check_store(settings, report)
-        eras = {
-            name: await _check_mount(name, mount, notes, caller, report)
-            for name, mount in settings.mounts().items()
-        }
+        for name, mount in settings.mounts().items():
+            assert core
+            eras[name] = await _check_mount(name, mount, core, caller, report)
     finally:
-        if notes:
-            await notes.close()
-    if any("modern" in each.values() for each in eras.values()):
-        report_calls(report)
+        if core and core.notes:
+            await core.notes.close()
+    if core and any("modern" in each.values() for each in eras.values()):
+        core.adapter.check_calls(report)
     if settings.servers or settings.servers_file:
         _report_eras(eras, served, report)
+
+
+def _unstarted_core(settings: Settings) -> Core:
+    """Building one reads every secret, certificate and pattern. A check makes and touches no file."""
+    notes = {"notes": settings.notes.model_copy(update={"db": None})} if settings.fronts_notes else {}
+    return Core(settings.model_copy(update={**notes, "log": Log(), "record": None}), str)
 
 
 def _report_eras(eras: dict[str, dict[str, str | None]], served: Served, report: CheckReport) -> None:
@@ -123,12 +123,15 @@ def _report_eras(eras: dict[str, dict[str, str | None]], served: Served, report:
 
 
 async def _check_mount(
-    mount: str, settings: LegacySettings, notes: Upstream | None, caller: Caller, report: CheckReport
+    mount: str, settings: Settings, core: Core, caller: Caller, report: CheckReport
 ) -> dict[str, str | None]:
     """Check one mount, and give the era of each of its upstreams, if that could be found."""
-    if notes and not settings.upstreams:
-        return {"notes": await _check_notes(notes, settings, report)}
-    eras = {name: await _check_upstream(mount, name, settings, caller, report) for name in settings.upstreams}
+    if not settings.upstreams:
+        return {"notes": await _check_notes(core, settings, report)}
+    eras = {
+        name: await _check_upstream(mount, name, settings, core, caller, report)
+        for name in settings.upstreams
+    }
     for era in ("modern", "legacy"):
         if [*eras.values()].count(era) > 1:
             report.problem(f"Both upstreams are {era}; a mount takes at most one of each era")
@@ -139,14 +142,8 @@ async def _check_mount(
     return eras
 
 
-def _validate(served: Served, report: CheckReport, notes: Upstream | None) -> None:
-    """Building a generation reads every secret, certificate and pattern, and starts nothing."""
+def _report_settings(served: Served, report: CheckReport) -> None:
     settings = served.settings
-    check_sharing(settings)
-    refuse_lending(settings)
-    desk = QuestionDesk(open_store(settings, lambda: settings.limits), lambda: settings.limits, str)
-    if settings.mounts() or not served.failed:
-        Generation(settings, Surroundings(notes, is_shared=True, sessions=lambda *_: Usage(), desk=desk))
     report.heading("Settings")
     report.line(f"valid; auth.mode is {settings.auth.mode}")
     if settings.auth.mode == "jwt":
@@ -157,7 +154,7 @@ def _validate(served: Served, report: CheckReport, notes: Upstream | None) -> No
         report.problem(f"server {name!r} cannot be served: {reason}")
 
 
-async def _check_store(settings: LegacySettings, report: CheckReport) -> None:
+async def _check_store(settings: Settings, report: CheckReport) -> None:
     if not settings.store:
         return
     if "://" not in settings.store:  # Opening a file would make it.
@@ -176,33 +173,37 @@ async def _check_store(settings: LegacySettings, report: CheckReport) -> None:
         report.warning(f"{outage}, so Redis is not checked. serve stays unready until it answers")
 
 
-async def _check_notes(notes: Upstream, settings: LegacySettings, report: CheckReport) -> str:
+async def _check_notes(core: Core, settings: Settings, report: CheckReport) -> str:
     report.heading("The notes handler, as no upstream is given")
     report.line("era: modern")
     report.line("identity: a verified principal that [notes] knows, or else the caller's token")
     caller = Caller(principal=next(iter(settings.notes.tokens_env), None))
-    await Inspection(notes, caller, settings, report, over_http=False).run()
+    assert core.notes
+    await Inspection(core.notes, caller, settings, report, over_http=False).run(core.adapter.check_tools)
     return "modern"
 
 
 async def _check_upstream(
-    mount: str, name: str, settings: LegacySettings, caller: Caller, report: CheckReport
+    mount: str, name: str, settings: Settings, core: Core, caller: Caller, report: CheckReport
 ) -> str | None:
     upstream = settings.upstreams[name]
     report.heading(
         f"Upstream {name}{mount and f' on {mount_path(mount)}{MCP_PATH}'}: {location_of(upstream)}"
     )
-    server = Server(for_check(upstream, caller), settings, mount, is_shared=True)
+    server = Server(for_check(upstream, caller), settings, mount, core.process)
     report.line(f"identity: {server.identity}")
     if server.sign_in and not upstream.login:
         report.line("serve uses that sign-in only if the upstream has login = true.")
     is_modern = False
     try:
         if upstream.era == "legacy" or await _probe(server, caller) == "legacy":
-            return await _check_legacy(Member(name, server, upstream.era), settings, caller, report)
+            member = Member(name, server, upstream.era)
+            return "legacy" if await core.adapter.check_server(member, settings, caller, report) else None
         is_modern = True
         report.line("era: modern")
-        await Inspection(server.bare, caller, settings, report, over_http=bool(upstream.url)).run()
+        await Inspection(server.bare, caller, settings, report, over_http=bool(upstream.url)).run(
+            core.adapter.check_tools
+        )
         return "modern"
     except Challenge as challenge:
         advice = "Give a token that it accepts with --token-env VARIABLE, or run eragate login URL"
@@ -213,7 +214,7 @@ async def _check_upstream(
     finally:
         await server.close()
     # The upstream of a modern child has logged its last words already.
-    if server.children and not is_modern and (last_words := server.children.last_words):
+    if server.old and not is_modern and (last_words := server.old.last_words):
         log.warning("The end of the server's standard error:\n%s", last_words)
     return None
 
@@ -223,38 +224,5 @@ async def _probe(server: Server, caller: Caller) -> str:
         async with asyncio.timeout(START_SECONDS):
             return await server.probe(caller)
     except TimeoutError:
-        hint = ". The command may not speak stdio: if it serves HTTP, give its URL" if server.children else ""
+        hint = ". The command may not speak stdio: if it serves HTTP, give its URL" if server.command else ""
         raise NotSent(f"The server answered nothing within {START_SECONDS} s{hint}") from None
-
-
-async def _check_legacy(
-    member: Member, settings: LegacySettings, caller: Caller, report: CheckReport
-) -> str | None:
-    """A wrong path refuses the probe just as a legacy server does, so only a session proves one."""
-    try:
-        remote, result = await member.try_session(caller)
-    except (UpstreamFault, RpcError) as problem:
-        if isinstance(problem, UpstreamFault) and problem.status in (None, 401, 403):
-            raise
-        report.problem(f"It takes no legacy session: {problem}")
-        if member.era == "legacy":
-            report.line(f'upstreams.{member.name}.era is "legacy".')
-        else:
-            report.line("Nor does it answer server/discover.")
-        if member.server.url:
-            report.line("The url must be an MCP endpoint, whose path is often /mcp or /sse.")
-        return None
-    report.line(f"era: legacy, up to {load(result['protocolVersion'])}")
-    report.line("Legacy clients are relayed to it, with their messages unchanged.")
-    if member.server.children:
-        report.line(f"Each session gets a child process, up to limits.children ({settings.limits.children}).")
-        if settings.roots.allow is None:
-            report.line("Under serve it is told of no roots, as roots.allow is not set.")
-    elif remote.is_held:
-        report.line("It speaks HTTP+SSE, so each session keeps a connection to it open.")
-    if remote.is_held and (reason := why_not_held(settings)):
-        report.problem(f"upstreams.{member.name}: {reason}")
-    await report_lifting(member, settings.upstreams[member.name].lift, settings, caller, report)
-    if member.era == "modern":
-        report.problem(f'upstreams.{member.name}.era is "modern", but the server is legacy')
-    return "legacy"

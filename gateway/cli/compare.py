@@ -4,7 +4,6 @@ import shlex
 import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,8 +15,7 @@ from msgspec.structs import replace
 from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
-from adapters.legacy.app.compare import ChildWire, legacy_client, probe_child
-from adapters.legacy.reshape.versions import MCP_2025_11_25, REVISIONS
+from gateway.app.adapter import installed
 from gateway.app.event_loop import run
 from gateway.app.loopback_servers import gateway_to, modern_server
 from gateway.app.notes_hosting import open_notes
@@ -34,7 +32,7 @@ from gateway.settings.models import CannotRun, HeaderName, Notes, UpstreamSettin
 from gateway.settings.secrets import SECRETS
 from gateway.upstream.child import Command
 
-_VERSION = click.Choice(VERSIONS)
+_VERSION = click.Choice((*installed().versions, MODERN_VERSION))
 _OUTPUT = click.Path(dir_okay=False, writable=True, allow_dash=True, path_type=Path)
 
 
@@ -91,7 +89,6 @@ def command(starter: Path | None, token_env: str | None, **options: Any) -> None
         sys.exit(0 if compare(asked) else 1)
 
 
-VERSIONS = (*REVISIONS, MODERN_VERSION)
 _STDOUT = Path("-")
 
 
@@ -204,11 +201,13 @@ async def _open_arms(asked: ComparisonOptions, scenario: Scenario | None) -> Asy
                 target = await _in_version(
                     stack, target, options.version or usual_version, scenario, is_legacy
                 )
-            return await stack.enter_async_context(Arm(label, target, legacy_client, asked.seconds))
+            return await stack.enter_async_context(
+                Arm(label, target, installed().older_client, asked.seconds)
+            )
 
         # B opens first: if the server is down, B's own connection says so more plainly than a gateway would.
         b = await open_arm("B", b_url, asked.b, MODERN_VERSION)
-        yield await open_arm("A", a_url, asked.a, MCP_2025_11_25), b
+        yield await open_arm("A", a_url, asked.a, max(installed().versions, default=MODERN_VERSION)), b
 
 
 async def _target(stack: AsyncExitStack, url: str | None, options: ArmOptions) -> ArmTarget:
@@ -247,16 +246,16 @@ async def _command_target(
     # An argument may hold a key, and reports are passed around.
     description = f"{location_of(UpstreamSettings.model_construct(command=command.argv))}, on stdio"
     try:
-        is_legacy = options.version is None and await probe_child(command, asked.seconds) == "legacy"
+        wire, is_legacy = await installed().command_arm(command, None if options.version else asked.seconds)
     except CannotRun as problem:
         raise CannotRun(f"Arm {label} ({description}), connecting: {SECRETS.scrub(str(problem))}") from None
-    return ArmTarget(description, "", options.version, {}, partial(ChildWire, command), is_legacy)
+    return ArmTarget(description, "", options.version, {}, wire, is_legacy)
 
 
 async def _is_legacy(server: ArmTarget, seconds: float) -> bool:
     """False for a server that cannot be reached, so that the arm's own connection says what is wrong."""
     with suppress(CannotRun):
-        async with Arm("", replace(server, version=None), legacy_client, seconds) as probe:
+        async with Arm("", replace(server, version=None), installed().older_client, seconds) as probe:
             return probe.version != MODERN_VERSION
     return False
 

@@ -4,8 +4,7 @@ import sys
 
 import click
 
-from adapters.legacy.app.demo import play_demo
-from adapters.legacy.app.demo_display import DemoDisplay
+from gateway.app.adapter import installed
 from gateway.app.event_loop import run
 
 
@@ -15,4 +14,4 @@ def command() -> None:
 
     It runs on loopback with sample data in memory. On a terminal you answer the server's question.
     """
-    run(play_demo(DemoDisplay(interactive=sys.stdin.isatty() and sys.stdout.isatty())))
+    run(installed().play_demo(sys.stdin.isatty() and sys.stdout.isatty()))

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, get_args
 import click
 from pydantic import ValidationError
 
-from adapters.legacy.settings import LegacySettings
+from gateway.app.adapter import installed
 from gateway.settings.loading import describe_mistakes, load_settings
 from gateway.settings.models import AskMode, CannotRun, Settings, ToolFilter, UpstreamSettings
 
@@ -84,7 +84,7 @@ def upstream_at(url: str, config: Path | None, flags: dict[str, Any]) -> Upstrea
     """The upstream that `login` and `logout` are about."""
     upstream = _upstream({"url": url})
     if config:
-        mounts = load_settings(LegacySettings, config, {}).mounts().values()
+        mounts = load_settings(installed().settings, config, {}).mounts().values()
         named = [each for mount in mounts for each in mount.upstreams.values() if each.url == upstream.url]
         if not named:
             raise CannotRun(f"{config} has no upstream with this URL")

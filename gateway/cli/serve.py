@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from adapters.legacy.app.server import refuse_held_sessions
+from gateway.app.adapter import installed
 from gateway.app.event_loop import STOP_SIGNALS, first_of, run, signals, until_stop_signal
 from gateway.app.gateway import Gateway
 from gateway.app.supervisor import Supervisor
@@ -53,7 +53,7 @@ def command(
     given |= {"ask": {"mode": ask}, "log": {"trace": trace}, "auth": {"allow_anyone": allow_anyone}}
 
     def read() -> Served:
-        served = read_served(config, given, lift)
+        served = read_served(installed().settings, config, given, lift)
         return served._replace(settings=flags.with_tools(served.settings, allow_tool, deny_tool))
 
     served = read()
@@ -67,7 +67,7 @@ log = logging.getLogger("eragate")
 async def serve(served: Served, read_again: Callable[[], Served]) -> None:
     served.log()
     settings = served.settings
-    await refuse_held_sessions(settings)
+    await installed().check_sharing(settings)
     received = signals()
     gateway = Supervisor(settings) if settings.workers > 1 else Gateway(settings)
     async with gateway:

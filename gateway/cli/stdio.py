@@ -8,8 +8,7 @@ from typing import Any
 
 import click
 
-from adapters.legacy.app.stdio import serve_one_client
-from adapters.legacy.settings import LegacySettings
+from gateway.app.adapter import installed
 from gateway.app.event_loop import run
 from gateway.cli import flags
 from gateway.settings.loading import load_settings, upstream_flags
@@ -50,7 +49,7 @@ def command(
 ) -> None:
     """Serve one legacy client on standard input and output."""
     settings = load_settings(
-        LegacySettings,
+        installed().settings,
         config,
         {"ask": {"mode": ask}, "log": {"trace": trace}, "record": record}
         | upstream_flags(upstream, server_command),
@@ -66,7 +65,7 @@ def command(
             "lift = true has no effect here: eragate stdio serves only clients that send initialize. "
             "For a 2026-07-28 client, run eragate serve --lift and give the client its URL"
         )
-    run(serve_one_client(settings, headers))
+    run(installed().serve_stdio(settings, headers))
 
 
 def _value_of(reference: re.Match[str]) -> str:

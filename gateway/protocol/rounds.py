@@ -24,6 +24,8 @@ from gateway.protocol.scan import has_more_values
 ELICIT = "elicitation/create"
 SAMPLE = "sampling/createMessage"
 ROOTS = "roots/list"
+ABLE_CLIENT: dict[str, Any] = {"roots": {}, "sampling": {"tools": {}}, "elicitation": {"form": {}, "url": {}}}
+"""The capabilities of a client that can be asked anything."""
 CAPABILITY_OF = {ELICIT: "elicitation", SAMPLE: "sampling", ROOTS: "roots"}
 """For each kind of input request, what a client must declare. Reports name the feature by the same word."""
 

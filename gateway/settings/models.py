@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -117,6 +117,9 @@ AskMode = Literal["off", "browser", "link", "chat"]
 
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
+
+
+S = TypeVar("S", bound=Section)
 
 
 class OAuthSettings(Section):
@@ -365,6 +368,54 @@ def check_routing(
             raise ValueError(f"{key}: there is no upstream {name!r}; there are {list(upstreams)}")
 
 
+class MountSettings(UpstreamKeys):
+    """`[servers.NAME]`: the keys of its one upstream, or else all that the top level can say of a server."""
+
+    upstreams: dict[str, UpstreamSettings] = Field(default_factory=dict)
+    rules: tuple[Rule, ...] = ()
+    shadow: ShadowSettings | None = None
+    guard: Guard = Field(default_factory=Guard)
+    ask: AskSettings = Field(default_factory=AskSettings)
+    tools: ToolFilter = Field(default_factory=ToolFilter)
+    audience: str | None = None
+    principals: tuple[str, ...] | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if self.upstreams and (own := sorted(self.model_fields_set & UpstreamKeys.model_fields.keys())):
+            raise ValueError(f"with upstreams, {', '.join(own)} must be given for each of them")
+        if self.url and (self.command or self.env or self.cwd):
+            raise ValueError("give either url, or command with its env and cwd")
+        if self.names_server:
+            check_routing(self.upstreams_as("server"), self.rules, self.shadow)
+        return self
+
+    @property
+    def names_server(self) -> bool:
+        """Whether the table names a server. If not, it adds to the entry of its name in `servers_file`."""
+        return bool(self.url or self.command or self.upstreams)
+
+    def upstreams_as(self, name: str) -> dict[str, UpstreamSettings]:
+        """The mount's upstreams. If the table gives the keys of just one, that is called `name`."""
+        own = {key: getattr(self, key) for key in UpstreamKeys.model_fields}
+        return self.upstreams or {name: UpstreamSettings.model_construct(**own)}
+
+
+def _mount_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9._-]+", name) or not name.strip(".") or name in RESERVED_NAMES:
+        taken = ", ".join(sorted(RESERVED_NAMES))
+        raise ValueError(f"a name goes in a URL: use letters, digits, '.', '_' and '-', and none of {taken}")
+    return name
+
+
+def over(defaults: S, own: S) -> S:
+    """`defaults`, with the keys that `own` was given in their place."""
+    return defaults.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
+
+
+MountName = Annotated[str, AfterValidator(_mount_name)]
+
+
 class Settings(Section):
     listen: Listener = Address("127.0.0.1", 8080)
     admin: Listener | None = None
@@ -373,6 +424,8 @@ class Settings(Section):
     workers: PositiveInt = 1
     record: Path | None = None
     upstreams: dict[str, UpstreamSettings] = {}
+    servers: dict[MountName, MountSettings] = {}
+    servers_file: Path | None = None
     rules: tuple[Rule, ...] = ()
     shadow: ShadowSettings | None = None
     guard: Guard = Field(default_factory=Guard)
@@ -384,6 +437,7 @@ class Settings(Section):
     ask: AskSettings = Field(default_factory=AskSettings)
     limits: Limits = Field(default_factory=Limits)
 
+    mount_model: ClassVar[type[MountSettings]] = MountSettings
     _principals: tuple[str, ...] | None = None
     _secrets: Secrets = PrivateAttr(default_factory=lambda: SECRETS)
     """They travel with the settings to a worker, which has read no servers file and no earlier settings."""
@@ -403,6 +457,36 @@ class Settings(Section):
         check_routing(self.upstreams, self.rules, self.shadow)
         return self
 
+    @property
+    def fronts_notes(self) -> bool:
+        """With no server named anywhere, or with `[notes]` and no upstream, `/mcp` is the notes handler."""
+        return not self.upstreams and (
+            "notes" in self.model_fields_set or not (self.servers or self.servers_file)
+        )
+
     def mounts(self) -> dict[str, Self]:
-        """By name, the settings of each endpoint that is served. That of `/mcp` has no name."""
-        return {"": self}
+        """The settings as each mount sees them, by its name. That of `/mcp` is empty."""
+        mounts = {
+            name: self._of_mount(name, mount) for name, mount in self.servers.items() if mount.names_server
+        }
+        if self.fronts_notes:
+            return {"": self._of_notes(), **mounts}
+        return {"": self, **mounts} if self.upstreams else mounts
+
+    def _of_notes(self) -> Self:
+        return self
+
+    def _of_mount(self, name: str, mount: MountSettings) -> Self:
+        settings = self.model_copy(
+            update={
+                "upstreams": mount.upstreams_as(name),
+                "rules": mount.rules,
+                "shadow": mount.shadow,
+                "guard": mount.guard,
+                "tools": mount.tools.within(self.tools),
+                "ask": over(self.ask, mount.ask),
+                "auth": self.auth.model_copy(update={"audience": mount.audience}),
+            }
+        )
+        settings._principals = mount.principals
+        return settings

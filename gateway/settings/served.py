@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from adapters.legacy.settings import LegacySettings, MountSettings
 from gateway.settings.loading import Table, describe_mistakes, load_settings
-from gateway.settings.models import CannotRun, ToolFilter, UpstreamSettings
+from gateway.settings.models import CannotRun, MountSettings, Settings, ToolFilter, UpstreamSettings
 from gateway.settings.secrets import SECRETS
 
 log = logging.getLogger("eragate")
@@ -17,7 +16,7 @@ log = logging.getLogger("eragate")
 class Served(NamedTuple):
     """Settings whose `servers` are complete, and what became of the entries of `servers_file`."""
 
-    settings: LegacySettings
+    settings: Settings
     warnings: list[str]
     skipped: dict[str, str]
     failed: dict[str, str]
@@ -36,13 +35,13 @@ class Served(NamedTuple):
             log.error("Server %r is not served: %s", name, reason)
 
 
-def read_served(config: Path | None, flags: Table, lift: bool = False) -> Served:
+def read_served(model: type[Settings], config: Path | None, flags: Table, lift: bool = False) -> Served:
     """The settings, with the entries of `servers_file` among their `servers`.
 
     `[servers.NAME]` adds its keys to the file's entry of that name, or replaces it with a server.
     `lift` sets that key on every upstream.
     """
-    settings = load_settings(LegacySettings, config, flags)
+    settings = load_settings(model, config, flags)
     served, listed, variables = Served(settings, [], {}, {}), {}, {}
     if settings.servers_file:
         from gateway.settings.servers_file import read_servers_file
@@ -59,9 +58,9 @@ def read_served(config: Path | None, flags: Table, lift: bool = False) -> Served
             servers[name] = own
         elif name in listed:
             try:
-                servers[name] = _mount_of(listed[name], variables[name], own)
+                servers[name] = _mount_of(model.mount_model, listed[name], variables[name], own)
             except ValidationError as invalid:
-                served.failed[name] = describe_mistakes(MountSettings, invalid)
+                served.failed[name] = describe_mistakes(model.mount_model, invalid)
         elif served.skipped or served.failed:
             served.warnings.append(
                 f"servers.{name} is unused: servers_file has no usable server of that name."
@@ -78,11 +77,13 @@ def read_served(config: Path | None, flags: Table, lift: bool = False) -> Served
     return served._replace(settings=settings.model_copy(update={"servers": servers, "upstreams": upstreams}))
 
 
-def _mount_of(entry: Table, variables: set[str], own: MountSettings | None) -> MountSettings:
+def _mount_of(
+    model: type[MountSettings], entry: Table, variables: set[str], own: MountSettings | None
+) -> MountSettings:
     keys = entry | (own.model_dump(exclude_unset=True) if own else {})
     if "command" in keys and (returned := SECRETS.returned(variables)):
         keys["env"] = returned | keys.get("env", {})
-    mount = MountSettings.model_validate(keys)
+    mount = model.model_validate(keys)
     if own and "tools" in entry:
         tools = own.tools.within(ToolFilter.model_validate(entry["tools"]))
         return mount.model_copy(update={"tools": tools})

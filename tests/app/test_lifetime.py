@@ -133,12 +133,12 @@ async def test_a_client_that_hangs_up_during_initialize_leaves_no_session():
             posting = asyncio.create_task(peer.send(initialize()))
             slow = await server.next("server/discover")
             posting.cancel()
-        await eventually(lambda: not gateway.core.sessions.mailboxes, "the hang-up to be noticed")
+        await eventually(lambda: not gateway.core.adapter.sessions.mailboxes, "the hang-up to be noticed")
         slow.result(discovery)
-        usage = gateway.core.sessions.usage("", "main")
+        usage = gateway.core.adapter.sessions.usage("", "main")
         async with expecting("the handshake to be undone"):
             await usage.until_idle()
-        assert (len(gateway.core.sessions), server.received(LISTEN)) == (0, [])
+        assert (len(gateway.core.adapter.sessions), server.received(LISTEN)) == (0, [])
 
 
 @pytest.mark.parametrize("store", [None, "sessions.db"])

@@ -210,7 +210,7 @@ def test_the_top_levels_roots_and_ask_are_each_mounts_defaults():
 def test_a_mistake_in_a_mount_is_named(toml, complaint, tmp_path):
     (file := tmp_path / "eragate.toml").write_text(toml)
     with pytest.raises(CannotRun, match=complaint):
-        read_served(file, {})
+        read_served(LegacySettings, file, {})
 
 
 def test_settings_add_to_an_entry_of_a_clients_file_or_replace_it(tmp_path):
@@ -218,7 +218,7 @@ def test_settings_add_to_an_entry_of_a_clients_file_or_replace_it(tmp_path):
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": entries}))
     toml = 'servers_file = "mcp.json"\n[servers.a.roots]\nallow = ["/srv"]\n[servers.b]\nurl = "http://b/mcp"'
     (file := tmp_path / "eragate.toml").write_text(toml)
-    mounts = read_served(file, {}).settings.mounts()
+    mounts = read_served(LegacySettings, file, {}).settings.mounts()
     assert (mounts["a"].upstreams["a"].command, mounts["a"].roots.allow) == (("a", "1"), ("/srv",))
     assert (mounts["b"].upstreams["b"].url, mounts["b"].upstreams["b"].command) == ("http://b/mcp", ())
     assert list(mounts) == ["a", "b"]

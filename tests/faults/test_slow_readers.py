@@ -104,7 +104,7 @@ async def test_cancelling_a_stalled_call_costs_its_neighbour_nothing(transport, 
 @pytest.mark.parametrize("is_asking", [False, True])
 async def test_a_stalled_stream_ends_even_if_its_cancellation_hung_up(is_asking, server):
     async with gateway_with(server) as gateway, joined("streamable-http", gateway) as peer:
-        calls, front = gateway.core.runtime.calls, gateway.front
+        calls, front = gateway.core.adapter.runtime.calls, gateway.front
         id, exchange = await stalled_call(peer, server)
         await exchange.progress(1)
         if is_asking:
@@ -131,7 +131,7 @@ async def test_a_connection_that_stays_stalled_is_cut_and_its_call_cancelled(tra
                 if exchange.closed.is_set():
                     break
         assert "limits.client_seconds" in caplog.text
-        assert len(gateway.core.sessions) == 0
+        assert len(gateway.core.adapter.sessions) == 0
         peer.reading.set()
 
 
@@ -163,7 +163,7 @@ async def test_only_the_newest_messages_are_kept_for_a_client_that_vanished(serv
         for number in range(2, 31):  # Fewer than would be thinned out.
             await exchange.progress(number)
         exchange.result(text("done"))
-        await eventually(lambda: not gateway.core.runtime.calls, "the call to end")
+        await eventually(lambda: not gateway.core.adapter.runtime.calls, "the call to end")
         *replayed, response = await client.resume(call).rest()
         assert (progress_of(replayed), response["result"]) == ([27, 28, 29, 30], text("done"))
 

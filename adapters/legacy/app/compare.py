@@ -1,4 +1,4 @@
-"""How `compare` and `demo` reach a server: a wire to a child, and the legacy client on any wire."""
+"""LEGACY: how `compare` and `demo` reach a server: a wire to a child, and the legacy client on any wire."""
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping

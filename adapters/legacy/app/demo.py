@@ -1,4 +1,4 @@
-"""The script of `eragate demo`: a legacy client deletes a note through a gateway."""
+"""LEGACY: the script of `eragate demo`: a legacy client deletes a note through a gateway."""
 
 from contextlib import AsyncExitStack
 from typing import Any
@@ -50,7 +50,8 @@ class _Person:
         return {"action": "accept", "content": {"note_id": note, "confirm": True}}
 
 
-async def play_demo(display: DemoDisplay) -> None:
+async def play_demo(is_interactive: bool) -> None:
+    display = DemoDisplay(is_interactive)
     async with AsyncExitStack() as stack:
         handler = open_notes(Notes())
         stack.push_async_callback(handler.close)

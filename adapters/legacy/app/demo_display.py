@@ -1,4 +1,4 @@
-"""The demo's display: the legacy wire on the left, the modern wire on the right, in order of time."""
+"""LEGACY: the demo's display: the legacy wire on the left, the modern wire on the right, in order of time."""
 
 import asyncio
 import threading

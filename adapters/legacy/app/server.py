@@ -1,33 +1,97 @@
-"""A legacy server with `lift = true`, as 2026-07-28 clients reach it. It is imported only for that."""
+"""LEGACY: what the adapter holds of one server: the link to it and, with `lift`, a pool of sessions."""
 
 import asyncio
+import secrets
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import cast
 from urllib.parse import urlsplit
 
 from adapters.legacy.lift.forwarding import PostOffice
 from adapters.legacy.lift.pool import NoRoom, SessionPool
 from adapters.legacy.lift.upstream import LiftedUpstream, has_handle
+from adapters.legacy.servers.access import PooledAccess
+from adapters.legacy.servers.child import Children
+from adapters.legacy.servers.child_probe import probe_command
+from adapters.legacy.servers.held import HeldLink
 from adapters.legacy.servers.link import Link
 from adapters.legacy.servers.roots import RootsFilter
+from adapters.legacy.servers.session import OwnSession, send_trial, try_session
+from adapters.legacy.servers.tapped import TappedLink
+from adapters.legacy.servers.url import UrlLink
 from adapters.legacy.settings import LegacySettings
-from gateway.app.mounts.members import Member
-from gateway.app.mounts.server import Server
+from gateway.app.mounts.server import Lifted
 from gateway.app.several_processes import why_not_held
 from gateway.background import Usage
 from gateway.front.open_listens import OpenListens
+from gateway.login.upstreams import sign_in_of
 from gateway.migration.meter import MeasuredUpstream, Meter
-from gateway.protocol.envelope import LISTEN, MRTR_FIELDS
+from gateway.protocol.envelope import LISTEN
 from gateway.protocol.errors import RpcError
-from gateway.protocol.jsonrpc import Response
+from gateway.protocol.jsonrpc import Fields, Response
 from gateway.settings.models import CannotRun, UpstreamSettings, naming_mount
-from gateway.upstream.seam import Caller, Notify, Request, Sending, Upstream, UpstreamFault
+from gateway.telemetry.taps import wants_taps
+from gateway.upstream.child import Command
+from gateway.upstream.probe import PROBE_SECONDS, Era
+from gateway.upstream.seam import Caller, Notify, OutcomeUnknown, Request, UpstreamFault
 from gateway.upstream.stack import Stack
 
 URL_SESSIONS = 4096
 """The most sessions that one process holds at one URL. A command has `limits.children`."""
 
 _LIFT_LIMITS = {"call_seconds", "input_seconds", "store_seconds", "session_subscriptions", "replay_events"}
+
+
+class LegacyServer:
+    """A server as a legacy one. Making this starts nothing."""
+
+    def __init__(
+        self, source: UpstreamSettings, settings: LegacySettings, command: Command | None, usage: Usage
+    ) -> None:
+        limits = settings.limits
+        self.id = secrets.token_hex(8)
+        """The place of sessions on a child or on HTTP+SSE, which live in this object."""
+        self.lifted: Lifted | None = None
+        self.fingerprint: object = command and limits.children
+        self._settings = settings
+        self._usage = usage
+        self._children = Children(command, limits.message_bytes) if command else None
+        self.link: Link
+        if self._children:
+            self.link = HeldLink(self._children.open, limits, limits.children)
+        else:
+            access = PooledAccess(source, limits, settings.auth.mode != "forward", sign_in_of(source))
+            self.link = UrlLink(access, limits)
+        if wants_taps(settings.log):
+            self.link = cast(Link, TappedLink(self.link))
+
+    def lift(self, meter: Meter, post: PostOffice) -> None:
+        is_command = self._children is not None
+        self.lifted = lifted = LiftedServer(self.link, is_command, self._settings, meter, self._usage, post)
+        self.fingerprint = self.fingerprint, lifted.fingerprint
+
+    @property
+    def last_words(self) -> str:
+        return self._children.last_words if self._children else ""
+
+    async def probe_command(self) -> Era:
+        assert self._children
+        return await probe_command(self._children.open, self._settings.limits)
+
+    async def try_session(self, caller: Caller) -> OwnSession:
+        try:
+            async with asyncio.timeout(PROBE_SECONDS):
+                with self._usage:
+                    return await try_session(self.link, caller)
+        except TimeoutError:
+            raise OutcomeUnknown(f"The server did not answer initialize within {PROBE_SECONDS} s") from None
+
+    async def send_trial(self, method: str, params: Fields, caller: Caller) -> Response:
+        return await send_trial(self.link, method, params, caller)
+
+    async def close(self) -> None:
+        if isinstance(self.lifted, LiftedServer):
+            await self.lifted.close()
+        await self.link.close()
 
 
 class LiftedServer:
@@ -66,27 +130,15 @@ class LiftedServer:
         except RpcError as refusal:
             return Response(error=refusal.error, status=503 if isinstance(refusal, NoRoom) else None)
 
+    def issued(self, params: Fields) -> bool:
+        return has_handle(params)
+
+    def end_listens(self) -> None:
+        self.listens.end()
+
     async def close(self) -> None:
         await self.stack.close()
         await self._upstream.close()
-
-
-@dataclass(frozen=True)
-class SideOfState:
-    """An `Upstream` that keeps a call on the server where it began, even if the routing has changed.
-
-    A retry goes to the side that issued its state, a task's requests to the modern side, and the rest to
-    `usual`. It lies beneath `ask`, which wraps a server's state in its own.
-    """
-
-    usual: Upstream
-    lifted: Upstream
-    modern: Upstream
-
-    def send(self, request: Request, notify: Notify) -> Sending:
-        if request.params.keys().isdisjoint(MRTR_FIELDS) and not request.method.startswith("tasks/"):
-            return self.usual.send(request, notify)
-        return (self.lifted if has_handle(request.params) else self.modern).send(request, notify)
 
 
 LOOK_SECONDS = 5
@@ -101,7 +153,7 @@ async def refuse_held_sessions(settings: LegacySettings) -> None:
     if (reason := why_not_held(settings)) is None:
         return
     looks = {
-        (mount, name): _is_held(mount, name, upstream, mounted)
+        (mount, name): _is_held(mount, upstream, mounted)
         for mount, mounted in settings.mounts().items()
         for name, upstream in mounted.upstreams.items()
         if _may_be_held(upstream)
@@ -117,15 +169,16 @@ def _may_be_held(upstream: UpstreamSettings) -> bool:
     return is_suspect and upstream.era != "modern"
 
 
-async def _is_held(mount: str, name: str, upstream: UpstreamSettings, settings: LegacySettings) -> bool:
-    server = Server(upstream, settings, mount, is_shared=True)
+async def _is_held(mount: str, upstream: UpstreamSettings, settings: LegacySettings) -> bool:
+    server = LegacyServer(
+        upstream, settings, Command.of(upstream, mount) if upstream.command else None, Usage()
+    )
     try:
         with suppress(TimeoutError, UpstreamFault, RpcError):
             async with asyncio.timeout(LOOK_SECONDS):
-                if server.children:
-                    return await server.probe(Caller()) == "legacy"
-                remote, _ = await Member(name, server, upstream.era).try_session(Caller())
-                return remote.is_held
+                if upstream.command:
+                    return await server.probe_command() == "legacy"
+                return (await server.try_session(Caller())).remote.is_held
         return False
     finally:
         await server.close()

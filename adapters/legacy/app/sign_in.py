@@ -1,4 +1,4 @@
-"""Where the client of `eragate stdio` waits while its person signs in, which outlasts a host's patience."""
+"""LEGACY: answering the client of `eragate stdio` during a sign-in, which outlasts a host's patience."""
 
 import asyncio
 import time
@@ -45,7 +45,7 @@ _KINDS = ("tools", "prompts", "resources")
 
 @dataclass
 class _Wait:
-    """What a client in the lobby waits for."""
+    """What a client that has no session yet waits for."""
 
     sign_in: SignIn
     refused: str | None
@@ -55,7 +55,7 @@ class _Wait:
     """Why the handshake failed after the sign-in."""
 
 
-class Lobby(StandardStreams):
+class SignInStreams(StandardStreams):
     """Standard streams that answer the client themselves while `initialize` has to wait for a sign-in.
 
     Once the person has signed in, they repeat the client's handshake to the gateway, tell the client that
@@ -114,7 +114,7 @@ class Lobby(StandardStreams):
         return wait.sign_in.reread() not in (None, wait.refused) or time.monotonic() > wait.retry_at
 
     async def _answer(self, line: bytes, wait: _Wait | None) -> bool:
-        """Deal with a line of the client here, if the lobby must. False if the line is for the gateway."""
+        """Deal with a line of the client here, if that is needed. False if the line is for the gateway."""
         if self._has_session and TOOL.encode() not in line:
             return False
         try:

@@ -1,13 +1,15 @@
-"""The life of `eragate stdio`: one legacy client, until its input ends or a signal comes."""
+"""LEGACY: the life of `eragate stdio`: one client, until its input ends or a signal comes."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from typing import Self
 
 from msgspec.structs import replace
 
-from adapters.legacy.app.sign_in import Lobby
+from adapters.legacy.app.sign_in import SignInStreams
 from adapters.legacy.sessions import drain
+from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.settings import LegacySettings
 from adapters.legacy.transports.connection import ClientConnection
 from adapters.legacy.transports.stdio import serve_stdio
@@ -23,75 +25,6 @@ from gateway.front.server import Front
 from gateway.login.upstreams import for_one_person, sign_in_of
 from gateway.settings.models import Address, AskSettings, CannotRun
 from gateway.upstream.child import hurry_children
-
-
-async def serve_one_client(settings: LegacySettings, headers: dict[str, str]) -> None:
-    settings = _for_one_client(settings, headers)
-    try:
-        caller = replace(await Gate(settings).identify(headers), is_private=True)
-    except Refusal as refusal:
-        raise CannotRun(f"{refusal}. Give it with --header-env Authorization:VARIABLE") from None
-    sign_ins = [*filter(None, map(sign_in_of, settings.upstreams.values()))]
-    lines = Lobby(settings.limits.message_bytes, sign_ins)
-    # The pages are for a browser on this machine alone. Another class of settings would slow the launch.
-    pages = Front(fixed_entrance(LegacySettings(listen=Address("127.0.0.1", 0))))
-    async with (
-        Host(lines) as host,
-        lines.attending(),
-        Core(settings, lambda: pages.url, is_shared=False) as core,
-        AsyncExitStack() as opened,
-    ):
-        if settings.ask.mode in ("browser", "link") or (core.notes and settings.notes.export_folder):
-            pages.add_pages(core.pages())
-            opened.push_async_callback(pages.close)
-            await pages.start()
-            if core.notes:
-                core.notes.base_url = pages.url
-        client = ClientConnection(core.sessions, "stdio", caller, lines.write, lambda: serving.cancel())
-        serving: asyncio.Task[None] = asyncio.create_task(serve_stdio(client, lines))
-        await first_of(asyncio.wait([serving]), host.has_left.wait(), _drain_at_signal(host, core, client))
-        serving.cancel()
-        with suppress(asyncio.CancelledError):
-            await serving
-
-
-async def _drain_at_signal(host: Host, core: Core, client: ClientConnection) -> None:
-    await host.has_signalled.wait()
-    core.desk.stop_holding()
-    runtime = core.runtime
-    deadline = runtime.loop.time() + runtime.settings().limits.drain_seconds
-    await drain.finish_calls(runtime, deadline)
-    drain.fail_calls(runtime)
-    await client.until_answered(deadline)
-    host.is_answered.set()
-
-
-def _for_one_client(settings: LegacySettings, headers: dict[str, str]) -> LegacySettings:
-    """The settings without the store and the listeners' secrets, which are there for `serve`."""
-    if not settings.upstreams and not settings.fronts_notes:
-        raise CannotRun(
-            "eragate stdio serves one server, and [servers] are for eragate serve: give --upstream URL"
-        )
-    # The headers are the caller's, as over HTTP, but whoever launched us needs no allow list.
-    others = [name for name in headers if name.lower() != "authorization"]
-    has_token = len(others) < len(headers) and settings.auth.mode == "forward"
-    upstreams = {
-        name: for_one_person(each, has_token).model_copy(
-            update={"forward_headers": (*each.forward_headers, *others)}
-        )
-        for name, each in settings.upstreams.items()
-    }
-    http = settings.http.model_copy(update={"tls_cert_file": None, "tls_key_file": None})
-    auth = settings.auth.model_copy(update={"task_key_env": None})
-    changed = {"upstreams": upstreams, "servers": {}, "store": None, "http": http, "auth": auth}
-    return settings.model_copy(update={**changed, "ask": _ask_for_one_client(settings)})
-
-
-def _ask_for_one_client(settings: LegacySettings) -> AskSettings:
-    """`[ask]` with the default mode of `eragate stdio`. Settings that mask elicitation get no default."""
-    if settings.ask.mode or any("elicitation" in each.mask for each in settings.clients):
-        return settings.ask
-    return settings.ask.model_copy(update={"mode": default_mode()})
 
 
 class Host:
@@ -127,3 +60,77 @@ class Host:
         await self._signals.get()
         self.has_signalled.set()
         await first_of(self._signals.get(), self._lines.input_ended.wait(), self.is_answered.wait())
+
+
+async def serve_one_client(
+    settings: LegacySettings, headers: dict[str, str], sessions_of: Callable[[Core], Sessions]
+) -> None:
+    settings = _for_one_client(settings, headers)
+    try:
+        caller = replace(await Gate(settings).identify(headers), is_private=True)
+    except Refusal as refusal:
+        raise CannotRun(f"{refusal}. Give it with --header-env Authorization:VARIABLE") from None
+    sign_ins = [*filter(None, map(sign_in_of, settings.upstreams.values()))]
+    lines = SignInStreams(settings.limits.message_bytes, sign_ins)
+    # The pages are for a browser on this machine alone. Another class of settings would slow the launch.
+    pages = Front(fixed_entrance(LegacySettings(listen=Address("127.0.0.1", 0))))
+    async with (
+        Host(lines) as host,
+        lines.attending(),
+        Core(settings, lambda: pages.url, is_shared=False) as core,
+        AsyncExitStack() as opened,
+    ):
+        if settings.ask.mode in ("browser", "link") or (core.notes and settings.notes.export_folder):
+            pages.add_pages(core.pages())
+            opened.push_async_callback(pages.close)
+            await pages.start()
+            if core.notes:
+                core.notes.base_url = pages.url
+        sessions = sessions_of(core)
+        client = ClientConnection(sessions, "stdio", caller, lines.write, lambda: serving.cancel())
+        serving: asyncio.Task[None] = asyncio.create_task(serve_stdio(client, lines))
+        await first_of(
+            asyncio.wait([serving]), host.has_left.wait(), _drain_at_signal(host, core, sessions, client)
+        )
+        serving.cancel()
+        with suppress(asyncio.CancelledError):
+            await serving
+
+
+async def _drain_at_signal(host: Host, core: Core, sessions: Sessions, client: ClientConnection) -> None:
+    await host.has_signalled.wait()
+    core.desk.stop_holding()
+    runtime = sessions.runtime
+    deadline = runtime.loop.time() + runtime.settings().limits.drain_seconds
+    await drain.finish_calls(runtime, deadline)
+    drain.fail_calls(runtime)
+    await client.until_answered(deadline)
+    host.is_answered.set()
+
+
+def _for_one_client(settings: LegacySettings, headers: dict[str, str]) -> LegacySettings:
+    """The settings without the store and the listeners' secrets, which are there for `serve`."""
+    if not settings.upstreams and not settings.fronts_notes:
+        raise CannotRun(
+            "eragate stdio serves one server, and [servers] are for eragate serve: give --upstream URL"
+        )
+    # The headers are the caller's, as over HTTP, but whoever launched us needs no allow list.
+    others = [name for name in headers if name.lower() != "authorization"]
+    has_token = len(others) < len(headers) and settings.auth.mode == "forward"
+    upstreams = {
+        name: for_one_person(each, has_token).model_copy(
+            update={"forward_headers": (*each.forward_headers, *others)}
+        )
+        for name, each in settings.upstreams.items()
+    }
+    http = settings.http.model_copy(update={"tls_cert_file": None, "tls_key_file": None})
+    auth = settings.auth.model_copy(update={"task_key_env": None})
+    changed = {"upstreams": upstreams, "servers": {}, "store": None, "http": http, "auth": auth}
+    return settings.model_copy(update={**changed, "ask": _ask_for_one_client(settings)})
+
+
+def _ask_for_one_client(settings: LegacySettings) -> AskSettings:
+    """`[ask]` with the default mode of `eragate stdio`. Settings that mask elicitation get no default."""
+    if settings.ask.mode or any("elicitation" in each.mask for each in settings.clients):
+        return settings.ask
+    return settings.ask.model_copy(update={"mode": default_mode()})

@@ -8,15 +8,10 @@ from adapters.legacy.reshape.handshake import client_capabilities
 from adapters.legacy.reshape.payloads import NULL, objects
 from adapters.legacy.reshape.versions import FEATURES
 from gateway.protocol.jsonrpc import Fields, fields, load, raw
-from gateway.protocol.rounds import ELICIT, ROOTS, SAMPLE
+from gateway.protocol.rounds import ABLE_CLIENT, ELICIT, ROOTS, SAMPLE
 
 KEPT, RESHAPED, DROPPED, REFUSED = "yes", "reshaped", "dropped", "no"
 
-ABLE_CLIENT: dict[str, Any] = {
-    "roots": {},
-    "sampling": {"tools": {}},
-    "elicitation": {"form": {}, "url": {}},
-}
 _TEXT = {"type": "text", "text": "text"}
 _AUDIO = {"type": "audio", "data": "", "mimeType": "audio/wav"}
 _OPTIONS = [{"const": "a", "title": "A"}]

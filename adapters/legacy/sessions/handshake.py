@@ -6,7 +6,7 @@ from time import time
 from typing import Any
 
 from adapters.legacy.reshape.versions import negotiate
-from adapters.legacy.sessions.record import FORMAT, SessionRecord
+from adapters.legacy.sessions.record import FORMAT, SessionRecord, read_side
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session
 from gateway.front.auth.subjects import subject_of
@@ -54,7 +54,8 @@ async def _open(
     try:
         sessions.check_room(caller, stored)
         backend = await sessions.backends(mount).choose(client, caller)
-        report.upstream = backend.name
+        side = read_side(backend.name)
+        report.upstream, report.is_relayed = side.upstream, side.is_relayed
         with sessions.usage(mount, backend.name):
             draft = SessionRecord(
                 FORMAT, backend.name, caller.owner, client, raw(info), mount=mount, subject=subject_of(caller)

@@ -1,6 +1,7 @@
 """LEGACY: what `initialize` settled, and the little that changes afterwards."""
 
-from typing import Literal
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
 from msgspec import Raw, Struct
 
@@ -10,11 +11,36 @@ from gateway.telemetry.report import Client
 FORMAT: Literal[1] = 1
 
 
+RELAYED = "@"
+"""In a stored side, it stands between a legacy upstream's name and the place."""
+
+
+class Side(NamedTuple):
+    """The upstream that serves a session."""
+
+    upstream: str
+    place: str = ""
+    """Where a relayed session lives: a digest of its server's URL, or an id within one process."""
+
+    @property
+    def is_relayed(self) -> bool:
+        return bool(self.place)
+
+    def __str__(self) -> str:
+        return self.upstream + RELAYED + self.place if self.place else self.upstream
+
+
+@lru_cache(256)
+def read_side(stored: str) -> Side:
+    return Side(*stored.split(RELAYED, 1))
+
+
 class SessionRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """A session as it is stored. It holds no token."""
 
     format: Literal[1]
     backend: str
+    """Its `side`, as text."""
     owner: str
     client: Client
     client_info: Raw
@@ -37,3 +63,7 @@ class SessionRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     mount: str = ""
     subject: str = ""
     """The owner's `subject_of`, which a caller with another token must match."""
+
+    @property
+    def side(self) -> Side:
+        return read_side(self.backend)

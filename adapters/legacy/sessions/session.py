@@ -349,12 +349,12 @@ class Session:
         person_seconds: float,
         features: tuple[str, ...],
     ) -> None:
-        record = self.record
+        record, side = self.record, self.record.side
         self.runtime.observe(
             CallReport(
                 self.client,
                 self.caller.principal,
-                record.backend,
+                side.upstream,
                 call.method,
                 call.tool,
                 outcome,
@@ -363,7 +363,7 @@ class Session:
                 features,
                 record.mount,
                 ASKED in features,
-                False,
+                side.is_relayed,
                 call.cause,
             )
         )

@@ -95,12 +95,13 @@ async def request(
     report = CallReport(
         session.client,
         caller.principal,
-        session.record.backend,
+        session.record.side.upstream,
         method,
         None,
         "refused",
         0,
         mount=caller.mount,
+        is_relayed=session.record.side.is_relayed,
         cause=cause_of(refusal),
     )
     runtime.observe(report)

@@ -2,17 +2,14 @@
 
 import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from gateway.app.mounts.server import Server
 from gateway.ask.advice import advised
+from gateway.background import Usage
 from gateway.protocol.envelope import LISTEN
 from gateway.protocol.jsonrpc import Response
 from gateway.settings.models import AskSettings, Settings
 from gateway.upstream.seam import Notify, Request, Upstream
-
-if TYPE_CHECKING:
-    from adapters.legacy.app.server import LiftedServer
 
 log = logging.getLogger("eragate")
 
@@ -26,14 +23,15 @@ def warn_of_unreachable_links(mounts: Iterable[Settings]) -> None:
 class ModernWay(NamedTuple):
     """A server as 2026-07-28 clients reach it. `upstream` is its stack, inside `ask` if that is on."""
 
-    server: "Server | LiftedServer"
+    usage: Usage
+    listened_to: Upstream
     upstream: Upstream
     ask: AskSettings
 
     async def send(self, request: Request, notify: Notify) -> Response:
         if request.method == LISTEN:
-            return await self.server.send(request, notify)
-        with self.server.usage:
+            return await self.listened_to.send(request, notify)
+        with self.usage:
             response = await self.upstream.send(request, notify)
         if response.error is None:
             return response

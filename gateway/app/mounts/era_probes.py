@@ -94,7 +94,7 @@ class Prober:
                         member.name,
                         logged,
                     )
-            await asyncio.sleep((_COMMAND_PROBES if member.server.children else _PROBES).seconds(failures))
+            await asyncio.sleep((_COMMAND_PROBES if member.server.command else _PROBES).seconds(failures))
             if member.era:
                 break
         return None
@@ -127,8 +127,9 @@ async def _announce_if_legacy(member: Member, caller: Caller, doubt: UpstreamFau
 
 
 async def _takes_sessions(member: Member, caller: Caller) -> bool:
+    assert member.server.old
     try:
-        await member.try_session(caller)
+        await member.server.old.try_session(caller)
     except Challenge:
         raise
     except (UpstreamFault, RpcError):

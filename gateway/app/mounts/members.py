@@ -1,24 +1,15 @@
 """The upstreams of one mount: each a server under a name, opened anew or carried over from before."""
 
-import asyncio
 from collections.abc import Collection
 from functools import partial
-from hashlib import sha256
 from typing import Literal, NamedTuple
 
-from adapters.legacy.servers.link import ServerSession
-from adapters.legacy.servers.session import send_trial, try_session
-from adapters.legacy.sessions.registry import Sessions
-from adapters.legacy.settings import LegacySettings
-from gateway.app.mounts.server import Server
+from gateway.app.mounts.server import Process, Server
 from gateway.protocol.jsonrpc import Fields, Response
-from gateway.settings.models import CannotRun
-from gateway.upstream.probe import PROBE_SECONDS, Era
+from gateway.settings.models import CannotRun, Settings
+from gateway.upstream.probe import Era
 from gateway.upstream.proofs import send_modern_trial
-from gateway.upstream.seam import Caller, OutcomeUnknown, Upstream
-
-RELAYED = "@"
-"""In a backend's name, it joins a legacy upstream's name to a digest of its URL."""
+from gateway.upstream.seam import Caller
 
 
 class Member(NamedTuple):
@@ -36,46 +27,18 @@ class Member(NamedTuple):
     def is_lifted(self) -> bool:
         return self.server.lifted is not None and self.era == "legacy"
 
-    @property
-    def relay_name(self) -> str:
-        """The backend's name for relayed sessions. It changes with the URL, as a session lives at one."""
-        return self.name + RELAYED + sha256(str(self.server.url).encode()).hexdigest()[:8]
-
-    async def try_session(self, caller: Caller) -> tuple[ServerSession, Fields]:
-        """Open and end a legacy session, and give its handshake. Raises `UpstreamFault` or `RpcError`."""
-        assert self.server.legacy_link
-        try:
-            async with asyncio.timeout(PROBE_SECONDS):
-                with self.server.usage:
-                    session = await try_session(self.server.legacy_link, caller)
-                    return session.remote, session.greeting
-        except TimeoutError:
-            raise OutcomeUnknown(f"The server did not answer initialize within {PROBE_SECONDS} s") from None
-
-
-def held_name(name: str, server: Server) -> str:
-    """The backend's name for sessions on a child or on HTTP+SSE, which live in one `Server` object."""
-    return name + RELAYED + server.id
-
 
 def open_members(
-    mount: str,
-    settings: LegacySettings,
-    notes: Upstream | None,
-    is_shared: bool,
-    previous: Collection[Member],
-    lift: Sessions | None,
+    mount: str, settings: Settings, process: Process, previous: Collection[Member]
 ) -> dict[str, Member]:
-    """`notes` stands in when the settings name no upstream. Nothing in `previous` is changed."""
-    if any(RELAYED in name for name in settings.upstreams):
-        raise CannotRun(f"upstreams: a name must not contain {RELAYED}")
+    """The notes handler stands in when the settings name no upstream. Nothing in `previous` is changed."""
     if settings.upstreams:
         fresh = [
-            Member(name, Server(each, settings, mount, is_shared, lift), each.era)
+            Member(name, Server(each, settings, mount, process), each.era)
             for name, each in settings.upstreams.items()
         ]
-    elif notes:
-        fresh = [Member("notes", Server(notes, settings, mount, is_shared), "modern")]
+    elif process.notes:
+        fresh = [Member("notes", Server(process.notes, settings, mount, process), "modern")]
     else:
         raise CannotRun("upstreams: none is left; the notes handler starts only with the gateway")
     members: dict[str, Member] = {}
@@ -127,6 +90,6 @@ def is_proved(members: Collection[Member], caller: Caller, may_ask: bool) -> boo
 async def _send(server: Server, is_legacy: bool, method: str, params: Fields, caller: Caller) -> Response:
     """Send a trial of credentials. It bypasses the cache, and is no evidence of the server's health."""
     with server.usage:
-        if is_legacy and server.legacy_link:
-            return await send_trial(server.legacy_link, method, params, caller)
+        if is_legacy and server.old:
+            return await server.old.send_trial(method, params, caller)
         return await send_modern_trial(server.bare, method, params, caller)

@@ -1,27 +1,20 @@
 """One server as its settings opened it: its connections or children, its cache and its catalog."""
 
 import asyncio
-import secrets
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from adapters.legacy.servers.access import PooledAccess
-from adapters.legacy.servers.child import Children
-from adapters.legacy.servers.child_probe import probe_command
-from adapters.legacy.servers.held import HeldLink
-from adapters.legacy.servers.link import Link
-from adapters.legacy.servers.tapped import TappedLink
-from adapters.legacy.servers.url import UrlLink
-from adapters.legacy.sessions.registry import Sessions
-from adapters.legacy.settings import LegacySettings
+from gateway.ask.desk import QuestionDesk
 from gateway.background import Usage
+from gateway.front.auth.sites import MCP_PATH, mount_path
 from gateway.front.open_listens import OpenListens
 from gateway.front.tapped import TappedServer
 from gateway.login.upstreams import sign_in_of
 from gateway.migration.meter import MeasuredUpstream, Meter
-from gateway.protocol.envelope import LISTEN
-from gateway.protocol.jsonrpc import Response
-from gateway.settings.models import CannotRun, UpstreamSettings
+from gateway.protocol.envelope import LISTEN, MODERN_VERSION
+from gateway.protocol.jsonrpc import Fields, Response
+from gateway.settings.extras import needs_adapter
+from gateway.settings.models import CannotRun, Settings, UpstreamSettings
 from gateway.telemetry.taps import wants_taps
 from gateway.upstream.child import Command
 from gateway.upstream.connection import Connection
@@ -33,7 +26,7 @@ from gateway.upstream.stack import Stack
 from gateway.upstream.stdio import StdioUpstream
 
 if TYPE_CHECKING:
-    from adapters.legacy.app.server import LiftedServer
+    from gateway.compare.recording import CallRecorder
 
 _ROUTING_KEYS = {"weight", "era", "shared_state"}
 """Keys of an upstream that change nothing in how its server is reached."""
@@ -41,6 +34,48 @@ _SERVER_LIMITS = {
     *("message_bytes", "connect_seconds", "server_seconds", "attempts", "retry_seconds"),
     *("cache_bytes", "list_pages", "listen_streams", "child_idle_seconds"),
 }
+
+
+class Lifted(Upstream, Protocol):
+    """A legacy server as 2026-07-28 clients reach it."""
+
+    def issued(self, params: Fields) -> bool:
+        """Whether these are the params of a retry of a lifted call."""
+
+    def end_listens(self) -> None: ...
+
+
+class OldServer(Protocol):
+    """A server as the adapter reaches it, should it be a legacy one."""
+
+    lifted: Lifted | None
+    fingerprint: object
+
+    @property
+    def last_words(self) -> str:
+        """The end of the standard error of the child that stopped last."""
+
+    async def probe_command(self) -> Era:
+        """An old command may ignore `server/discover`, or exit at it, so only a handshake tells."""
+
+    async def try_session(self, caller: Caller) -> object:
+        """Open and end a session. Raises `UpstreamFault` or `RpcError`."""
+
+    async def send_trial(self, method: str, params: Fields, caller: Caller) -> Response: ...
+
+    async def close(self) -> None: ...
+
+
+class Process(NamedTuple):
+    """What mounts and servers are given by their process, which outlasts every reload."""
+
+    notes: Upstream | None
+    """The server to front when the settings name none."""
+    is_shared: bool
+    """Several users may call."""
+    desk: QuestionDesk
+    recorder: "CallRecorder | None"
+    open_old: Callable[["Server", UpstreamSettings, Settings], OldServer | None]
 
 
 class Server:
@@ -51,23 +86,15 @@ class Server:
     """
 
     def __init__(
-        self,
-        source: UpstreamSettings | Upstream,
-        settings: LegacySettings,
-        mount: str,
-        is_shared: bool,
-        lift: Sessions | None = None,
+        self, source: UpstreamSettings | Upstream, settings: Settings, mount: str, process: Process
     ) -> None:
-        """`source` may be a server in this process. `is_shared`: several users may call."""
+        """`source` may be a server in this process."""
         limits, verified = settings.limits, settings.auth.mode != "forward"
-        self.id = secrets.token_hex(8)
         self.url = source.url if isinstance(source, UpstreamSettings) else None
         self.location: object = self.url
         """The URL or command. While it stays the same across a reload, the era that was found is kept."""
         self.found_era: Era | None = None if isinstance(source, UpstreamSettings) else "modern"
-        self.legacy_link: Link | None = None
-        self.children: Children | None = None
-        """Starts a command's probes and legacy sessions."""
+        self.command: Command | None = None
         self.identity = "shared; a child process gets no headers, so all users look alike"
         """What the server learns about a caller, in words."""
         self.sees_callers = not isinstance(source, UpstreamSettings)
@@ -76,7 +103,6 @@ class Server:
         self.usage = Usage()
         """Counts the requests that are running."""
         self.is_closed = False
-        self._limits = limits
         self._probe: asyncio.Task[Era] | None = None
         self._listens = OpenListens()
         self._opened: HttpUpstream | StdioUpstream | None = None
@@ -86,15 +112,12 @@ class Server:
         if not isinstance(source, UpstreamSettings):
             self.bare, reached_by = source, [source]
         elif source.command:
-            self.location = command = Command.of(source, mount)
-            self.bare = self._opened = StdioUpstream(command, limits, is_shared)
-            self.children = Children(command, limits.message_bytes)
-            self.legacy_link = HeldLink(self.children.open, limits, limits.children)
-            reached_by = [source.model_dump(exclude=_ROUTING_KEYS), limits.children]
+            self.location = self.command = Command.of(source, mount)
+            self.bare = self._opened = StdioUpstream(self.command, limits, process.is_shared)
+            reached_by = [source.model_dump(exclude=_ROUTING_KEYS)]
         else:
             connection = Connection(source, limits, verified, self.sign_in)
             self.bare = self._opened = HttpUpstream(connection, limits)
-            self.legacy_link = UrlLink(PooledAccess(source, limits, verified, self.sign_in), limits)
             self.identity = _identity(source, connection)
             self.sees_callers = _sees_callers(source, connection)
             reached_by = [
@@ -103,22 +126,21 @@ class Server:
                 _trusted_certificates(source),
             ]
         self.meter = Meter()
-        reached = self.bare
-        if wants_taps(settings.log):
-            reached = TappedServer(reached)
-            self.legacy_link = self.legacy_link and cast(Link, TappedLink(self.legacy_link))
-        self.lifted: LiftedServer | None = None
+        self.old = process.open_old(self, source, settings) if isinstance(source, UpstreamSettings) else None
+        self.lifted = self.old and self.old.lifted
         """Serves 2026-07-28 clients, for as long as the server is a legacy one."""
-        if lift is not None and self.legacy_link and isinstance(source, UpstreamSettings) and source.lift:
-            from adapters.legacy.app import server as lifted_server
-
-            self.lifted = lifted_server.LiftedServer(
-                self.legacy_link, self.children is not None, settings, self.meter, self.usage, lift
-            )
-            reached_by.append(self.lifted.fingerprint)
+        reached_by.append(self.old and self.old.fingerprint)
         self.fingerprint = reached_by, verified, limits.model_dump(include=_SERVER_LIMITS)
+        reached = TappedServer(self.bare) if wants_taps(settings.log) else self.bare
         measured = MeasuredUpstream(reached, self.meter)
         self.stack = Stack(measured, limits, verified, mirrors_params=self.url is not None)
+        self.recorded: dict[Era, Upstream] = {"modern": self.stack}
+        """Where calls go in each era: through the recorder, if there is one."""
+        if self.lifted:
+            self.recorded["legacy"] = self.lifted
+        if recorder := process.recorder:
+            path = mount_path(mount) + MCP_PATH
+            self.recorded = {era: recorder.wrap(path, it) for era, it in self.recorded.items()}
 
     async def send(self, request: Request, notify: Notify) -> Response:
         with self.usage:
@@ -128,12 +150,15 @@ class Server:
 
     async def probe(self, caller: Caller, doubt: Callable[[UpstreamFault], object] = lambda _: None) -> Era:
         """Ask the server for its era. All who ask a command at one time share one probe."""
-        if self.children is None:
-            return await probe_era(self.bare, caller, doubt)
+        if not (self.command and self.old):
+            era = await probe_era(self.bare, caller, doubt)
+            if era == "legacy" and self.old is None:
+                raise NotSent(needs_adapter(f"The server does not speak {MODERN_VERSION}. Reaching it"))
+            return era
         if self.is_closed:
             raise NotSent("The gateway is shutting down")
         if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(probe_command(self.children.open, self._limits))
+            self._probe = asyncio.create_task(self.old.probe_command())
             # Retrieve the exception, or asyncio would log it if nobody still waits for the probe.
             self._probe.add_done_callback(lambda probe: probe.cancelled() or probe.exception())
         await asyncio.wait([probe := self._probe])
@@ -145,7 +170,7 @@ class Server:
         """The settings no longer name this server, so its listeners must ask again, and be routed anew."""
         self._listens.end()
         if self.lifted:
-            self.lifted.listens.end()
+            self.lifted.end_listens()
 
     async def close(self) -> None:
         self.is_closed = True
@@ -153,7 +178,7 @@ class Server:
             self._probe.cancel()
             await asyncio.wait([self._probe])
         await self.stack.close()
-        for each in filter(None, (self.lifted, self.legacy_link, self._opened)):
+        for each in filter(None, (self.old, self._opened)):
             await each.close()
 
 

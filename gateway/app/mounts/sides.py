@@ -1,13 +1,17 @@
 """A mount's legacy and modern side, and the migration between them."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 
 from gateway.app.mounts.members import Member
 from gateway.migration.history import History
 from gateway.migration.monitor import Monitor, NamedMeter
 from gateway.migration.shadow import Shadow
+from gateway.protocol.envelope import MRTR_FIELDS
+from gateway.protocol.jsonrpc import Fields
 from gateway.settings.models import Settings
+from gateway.upstream.seam import Notify, Request, Sending, Upstream
 
 log = logging.getLogger("eragate")
 
@@ -42,3 +46,22 @@ def place(members: Collection[Member]) -> tuple[Member | None, Member | None]:
     if len(unknown) == 1:
         known["legacy" if "modern" in known else "modern"] = unknown[0]
     return known.get("legacy"), known.get("modern")
+
+
+@dataclass(frozen=True)
+class SideOfState:
+    """An `Upstream` that keeps a call on the server where it began, even if the routing has changed.
+
+    A retry goes to the side that issued its state, a task's requests to the modern side, and the rest to
+    `usual`. It lies beneath `ask`, which wraps a server's state in its own.
+    """
+
+    is_lifted: Callable[[Fields], bool]
+    usual: Upstream
+    lifted: Upstream
+    modern: Upstream
+
+    def send(self, request: Request, notify: Notify) -> Sending:
+        if request.params.keys().isdisjoint(MRTR_FIELDS) and not request.method.startswith("tasks/"):
+            return self.usual.send(request, notify)
+        return (self.lifted if self.is_lifted(request.params) else self.modern).send(request, notify)

@@ -89,7 +89,7 @@ async def test_a_session_expires_once_its_streams_peer_has_vanished():
         connect(gateway.url) as client,
     ):
         await (await client.get()).drop()
-        await eventually(lambda: not len(gateway.core.sessions), "the session to expire")
+        await eventually(lambda: not len(gateway.core.adapter.sessions), "the session to expire")
         assert (await client.request("ping")).status == 404
 
 

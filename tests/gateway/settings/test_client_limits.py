@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.settings.models import CannotRun
+from gateway.settings.models import CannotRun, Settings
 from gateway.settings.secrets import SECRETS
 from gateway.settings.served import read_served
 from gateway.upstream.child import Command
@@ -26,7 +26,7 @@ def serve(tmp_path, monkeypatch):
         for name, content in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
-        return read_served(None, {"servers_file": tmp_path / next(iter(files)), **flags})
+        return read_served(Settings, None, {"servers_file": tmp_path / next(iter(files)), **flags})
 
     return serve
 

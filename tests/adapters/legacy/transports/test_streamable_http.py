@@ -232,7 +232,7 @@ async def test_a_call_whose_result_found_no_room_in_the_store_is_not_resumed_to_
         await call.next("notifications/progress")
         await call.drop()
         running.result(text("x" * 20_000))
-        await eventually(lambda: not gateway.core.runtime.calls, "the call to end")
+        await eventually(lambda: not gateway.core.adapter.runtime.calls, "the call to end")
         assert "the outcome is unknown" in (await client.resume(call).error())["message"]
 
 
@@ -319,7 +319,7 @@ async def test_an_idle_session_expires_but_not_one_with_a_call_in_flight():
         call = await ask(busy, server, {"a": form()})
         prompt = await call.next()
         async with connect(gateway.url) as idle:
-            await eventually(lambda: len(gateway.core.sessions) < 2, "the idle session to expire")
+            await eventually(lambda: len(gateway.core.adapter.sessions) < 2, "the idle session to expire")
             assert (await idle.request("ping")).status == 404
         await busy.accept(prompt)
         (await server.next()).result(text("done"))

@@ -1,0 +1,127 @@
+"""LEGACY: a mount as its sessions see it: a `Translate` for a modern server, a `Relay` for an old one."""
+
+from hashlib import sha256
+from typing import TYPE_CHECKING
+
+from adapters.legacy.app.server import LegacyServer
+from adapters.legacy.relay.backend import HeldSessions, Relay
+from adapters.legacy.reshape.roots import RootsPolicy
+from adapters.legacy.servers.roots import RootsFilter
+from adapters.legacy.sessions.lost import NoServer
+from adapters.legacy.sessions.record import RELAYED, Side, read_side
+from adapters.legacy.sessions.registry import Sessions
+from adapters.legacy.sessions.session import Backend
+from adapters.legacy.sessions.tapped import SessionTaps
+from adapters.legacy.settings import with_legacy_keys
+from adapters.legacy.translate.backend import Translate
+from adapters.legacy.translate.exchange import ModernSide
+from gateway.app.mounts.members import Member, vouch_for
+from gateway.app.mounts.mount import Mount
+from gateway.app.mounts.server import Server
+from gateway.app.several_processes import why_not_held
+from gateway.background import Usage
+from gateway.settings.models import CannotRun
+from gateway.telemetry.report import Client
+from gateway.upstream.seam import Caller
+
+if TYPE_CHECKING:
+    from adapters.legacy.relay.recording import RelayRecording
+
+
+class MountBackends:
+    """The backends of one mount under one set of settings. Building them changes nothing in `previous`."""
+
+    def __init__(
+        self,
+        mount: Mount,
+        sessions: Sessions,
+        taps: SessionTaps | None,
+        recording: "RelayRecording | None",
+        previous: "MountBackends | None",
+    ) -> None:
+        if any(RELAYED in name for name in mount.members):
+            raise CannotRun(f"upstreams: a name must not contain {RELAYED}")
+        self.settings = with_legacy_keys(mount.settings)
+        self._mount = mount
+        self._sessions = sessions
+        self._recording = recording
+        self._policy = RootsPolicy(self.settings.roots)
+        self._servers: dict[Side, Server] = {
+            **(previous._servers_in_use() if previous else {}),
+            **self._named_servers(),
+        }
+        """With them, the removed ones that still have sessions."""
+        backends = {side: self._backend(side, server) for side, server in self._servers.items()}
+        self._backends = {side: taps.around(it) if taps else it for side, it in backends.items()}
+
+    async def choose(self, client: Client, caller: Caller) -> Backend:
+        if (member := await self._mount.choose(client, caller)) is None:
+            return await self._sessions.backends(self._mount.name).choose(client, caller)
+        return self._backends[_at_url(member) if member.era == "legacy" else Side(member.name)]
+
+    def named(self, name: str) -> Backend:
+        side = read_side(name)
+        if (server := self._servers.get(side)) and not server.is_closed:
+            return self._backends[side]
+        # The session began under other settings: before a restart, or on another replica.
+        legacy, modern = self._mount.sides.legacy, self._mount.sides.modern
+        if not side.is_relayed and modern:
+            return self._backends[Side(modern.name)]
+        if side.is_relayed and legacy and legacy.server.old:
+            return self._backends[_at_url(legacy)]
+        return NoServer()
+
+    async def vouches_for(self, caller: Caller, backend: Backend | None) -> bool:
+        if backend is None:
+            members = self._mount.members.values()
+            return await vouch_for(caller, [(it.server, it.era == "legacy") for it in members])
+        server = self._servers.get(side := read_side(backend.name))
+        return server is not None and await vouch_for(caller, [(server, side.is_relayed)])
+
+    def session_ended(self, caller: Caller) -> None:
+        if self.settings.ask.is_on:
+            self._mount.process.desk.withdraw(caller)
+
+    def sessions_on(self, server: Server) -> list[Usage]:
+        return [self._usage(side) for side, each in self._servers.items() if each is server]
+
+    def _usage(self, side: Side) -> Usage:
+        return self._sessions.usage(self._mount.name, str(side))
+
+    def _named_servers(self) -> dict[Side, Server]:
+        servers = {}
+        for member in self._mount.members.values():
+            servers[Side(member.name)] = member.server
+            if isinstance(old := member.server.old, LegacyServer):
+                servers[_at_url(member)] = servers[Side(member.name, old.id)] = member.server
+        return servers
+
+    def _servers_in_use(self) -> dict[Side, Server]:
+        lingering = {side: server for side, server in self._servers.items() if self._usage(side).count}
+        return lingering | self._named_servers()
+
+    def _backend(self, side: Side, server: Server) -> Backend:
+        mount, settings, old = self._mount, self.settings, server.old
+        is_removed = all(member.server is not server for member in mount.members.values())
+        if not (side.is_relayed and isinstance(old, LegacyServer)):
+            upstream = mount.upstream_of(side.upstream, server)
+            modern = ModernSide(server.stack, upstream, self._policy, settings.ask)
+            return Translate(str(side), modern, server.usage, settings, is_removed)
+        return Relay(
+            str(side),
+            old.link,
+            HeldSessions(str(Side(side.upstream, old.id)), why_not_held(settings)),
+            RootsFilter(settings.roots, mount.process.is_shared) if server.command else None,
+            server.usage,
+            mount.history.used,
+            lambda: None if is_removed else mount.sides.shadow,
+            is_removed,
+            server.meter,
+            settings.tools,
+            self._recording,
+        )
+
+
+def _at_url(member: Member) -> Side:
+    """The side of relayed sessions. It changes with the URL, as a session lives at one."""
+    return Side(member.name, sha256(str(member.server.url).encode()).hexdigest()[:8])
