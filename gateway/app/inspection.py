@@ -89,7 +89,9 @@ class Inspection:
             name, version = (field(info, key, str) or "unknown" for key in ("name", "version"))
         if MODERN_VERSION not in supported:
             versions = ", ".join(supported) or "no version"
-            raise RpcError(INTERNAL_ERROR, f"The server speaks {versions}, and eragate {MODERN_VERSION}")
+            raise RpcError(
+                INTERNAL_ERROR, f"The server does not support MCP {MODERN_VERSION}; it offers {versions}"
+            )
         self._report.line(f"server: {name} {version}")
         self._report.line(f"offers: {', '.join(offered) or 'nothing'}")
         return offered

@@ -27,7 +27,7 @@ COMPATIBILITY = MANUAL["compatibility.md"]
 def keys_of(model, heading="Top level", prefix=""):
     """Each key's table, name and default, spelled as the page spells them."""
     for name, field in model.model_fields.items():
-        if model is MountSettings and name not in ("audience", "principals"):
+        if issubclass(model, MountSettings) and name not in ("audience", "principals"):
             continue  # The page says that these are the keys of an upstream, or of the top level.
         shapes = (field.annotation, *get_args(field.annotation))
         if inner := next((s for s in shapes if isinstance(s, type) and issubclass(s, BaseModel)), None):

@@ -261,8 +261,8 @@ def test_an_address_beyond_loopback_says_who_gets_in(auth, said, caplog):
 
 def test_the_warning_says_when_strangers_would_use_the_gateways_own_credential(caplog):
     upstream = {"url": "http://127.0.0.1:9/mcp", "token_env": "TOKEN"}
-    warn_if_exposed(Address("::", 8080), settings(upstreams={"new": upstream}))
-    assert "anyone who connects gets in, and uses new as the gateway" in caplog.text
+    warn_if_exposed(Address("::", 8080), settings(upstreams={"new": upstream}, auth={"allow_anyone": True}))
+    assert "anyone who connects gets in (auth.allow_anyone)" in caplog.text
 
 
 async def test_no_header_value_causes_a_server_error(caplog):
