@@ -21,7 +21,7 @@ from gateway.settings.models import Settings
 from gateway.store.opening import open_store
 from gateway.telemetry.logs import call_logger
 from gateway.telemetry.refusals import log_refusal
-from gateway.telemetry.report import BatchObserver, CallReport, RefusalReport, ReportBatches, alike
+from gateway.telemetry.report import CallReport, Observer, RefusalReport
 
 if TYPE_CHECKING:
     from gateway.compare.recording import CallRecorder
@@ -63,8 +63,7 @@ class Core:
             from gateway.app.notes_hosting import open_notes
 
             self.notes = open_notes(settings.notes)
-        self.observers: list[BatchObserver] = [call_logger(settings.log)]
-        self.reports = ReportBatches(self._pass_on)
+        self.observers: list[Observer] = [call_logger(settings.log)]
         self.taps = open_taps(settings.log)
         self.store = store = open_store(settings, lambda: self.generation.settings.limits)
         self.desk = QuestionDesk(store, lambda: self.generation.settings.limits, base_url)
@@ -73,7 +72,7 @@ class Core:
             lambda: self.generation.settings,
             is_shared,
             store,
-            self.reports.add,
+            self.observe,
             self.note_refusal,
             self.taps,
             recorder,
@@ -95,7 +94,6 @@ class Core:
                 opened.push_async_callback(recorder.close)
             for tap in self.taps:
                 opened.callback(tap.close)
-            opened.callback(self.reports.flush)
             opened.push_async_callback(self._close_servers)
             self._start_generation()
             opened.push_async_callback(self.store.close)
@@ -120,7 +118,6 @@ class Core:
 
     def adopt(self, generation: Generation) -> None:
         """Put in force what `prepare` gave last. This cannot fail."""
-        self.reports.flush()  # The calls that have ended are evidence about the old settings.
         previous, self.generation = self.generation, generation
         for name, mount in previous.mounts.items():
             mount.stop(generation.mounts[name])
@@ -132,12 +129,16 @@ class Core:
 
     def snapshot(self) -> dict[str, dict[str, Any]]:
         """The `Monitor.snapshot` of `/mcp`, and of each other mount that is served, by name."""
-        self.reports.flush()
         return {
             name: mount.snapshot()
             for name, mount in self.generation.mounts.items()
             if mount.members or not name
         }
+
+    def observe(self, report: CallReport) -> None:
+        self.generation.mounts[report.mount].observe(report)
+        for observer in self.observers:
+            observer(report)
 
     def note_refusal(self, report: RefusalReport) -> None:
         if not report.cause:
@@ -152,8 +153,6 @@ class Core:
             history.note("refused", reason)
 
     def _histories(self) -> dict[str, History]:
-        """Each mount's history, brought up to date with every call that has ended."""
-        self.reports.flush()
         return {name: mount.history for name, mount in self.generation.mounts.items()}
 
     def _needs_task_keys(self) -> bool:
@@ -169,12 +168,6 @@ class Core:
         for mount in self.generation.mounts.values():
             mount.stop()
         await self._servers.close()
-
-    def _pass_on(self, *reports: CallReport) -> None:
-        for group in alike(reports, "mount"):
-            self.generation.mounts[group[0].mount].observe(group)
-        for observer in self.observers:
-            observer(*reports)
 
 
 def _closed_mounts(before: Generation, after: Generation) -> set[str]:

@@ -44,7 +44,7 @@ class Gateway:
         core = self.core
         self.front.refused = core.note_refusal
         self._opened = AsyncExitStack()
-        self._modern = ModernEndpoint(self.front, self._choose_modern, core.reports.add)
+        self._modern = ModernEndpoint(self.front, self._choose_modern, core.observe)
         core.adapter.add_routes(self.front, self._modern, MCP_PATH)
         self._is_draining = False
         self.front.readiness_checks += [lambda: "draining" if self._is_draining else None, core.store.problem]
@@ -170,7 +170,7 @@ class Gateway:
     def measure(self) -> Metrics:
         """Start measuring calls and sessions, and return the metrics."""
         core = self.core
-        metrics = Metrics(core.reports.flush)
+        metrics = Metrics()
         core.observers.append(metrics.observe)
         adapter = core.adapter
         metrics.gauge("sessions", "Legacy sessions that a process holds in memory.", adapter.count_sessions)

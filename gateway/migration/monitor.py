@@ -17,7 +17,7 @@ from gateway.migration.status import MonitorSnapshot
 from gateway.migration.traffic import MODERN, RELAYED, TRANSLATED
 from gateway.migration.wording import duration
 from gateway.settings.models import Settings
-from gateway.telemetry.report import UNDETECTED, CallReport, Client, alike
+from gateway.telemetry.report import UNDETECTED, CallReport, Client
 from gateway.upstream.seam import Caller
 
 log = logging.getLogger("eragate")
@@ -92,24 +92,22 @@ class Monitor:
             return self._legacy.name
         return router.by_rule(client, caller) or router.by_weight_each_time(caller)
 
-    def observe(self, *reports: CallReport) -> None:
+    def observe(self, report: CallReport) -> None:
         now, tally = self._clock(), self._history.unsaved
-        for group in alike(reports, "client", "outcome", "features", "is_relayed", "upstream"):
-            report, calls = group[0], len(group)
-            row = tally.census.seen(report.client, now)
-            row.calls += calls
-            row.errors += calls * (report.outcome in ERRORS)
-            row.features.update(report.features)
-            if report.client.era == "modern":
-                row.questions += sum(it.requires_input for it in group)
-                row.follow_ups += sum(it.is_follow_up for it in group)
-            if report.outcome != "ok":
-                self._note_failures(group, now)
-            if report.client.era == "modern" and self._legacy and report.upstream == self._legacy.name:
-                row.lifted += calls
-            legacy_lane = RELAYED if report.is_relayed else TRANSLATED
-            for series in tally.traffic.values():
-                series.record(now, MODERN if report.client.era == "modern" else legacy_lane, calls)
+        row = tally.census.seen(report.client, now)
+        row.calls += 1
+        row.features.update(report.features)
+        if report.outcome != "ok":
+            row.errors += report.outcome in ERRORS
+            self._note_failure(report, now)
+        lane = RELAYED if report.is_relayed else TRANSLATED
+        if report.client.era == "modern":
+            lane = MODERN
+            row.questions += report.requires_input
+            row.follow_ups += report.is_follow_up
+            row.lifted += self._legacy is not None and report.upstream == self._legacy.name
+        for series in tally.traffic.values():
+            series.record(now, lane, 1)
         self._judge(is_urgent=False)
 
     @property
@@ -145,14 +143,13 @@ class Monitor:
         plain: dict[str, Any] = msgspec.to_builtins(snapshot)
         return plain
 
-    def _note_failures(self, reports: list[CallReport], now: float) -> None:
-        for it in reports:
-            if it.cause:
-                client = f"{it.client.name} {it.client.version}"
-                self._history.failures.add(it.cause, client, it.tool or it.method, now)
-            if _failed_to_connect(it):
-                sample = Sample("connect", "", now, it.server_seconds, "unreached")
-                self._history.failed_connections.record(sample, self._settings.guard.window_seconds)
+    def _note_failure(self, report: CallReport, now: float) -> None:
+        if report.cause:
+            client = f"{report.client.name} {report.client.version}"
+            self._history.failures.add(report.cause, client, report.tool or report.method, now)
+        if _failed_to_connect(report):
+            sample = Sample("connect", "", now, report.server_seconds, "unreached")
+            self._history.failed_connections.record(sample, self._settings.guard.window_seconds)
 
     def _choose(self, client: Client, caller: Caller, has_drawn: bool) -> str | None:
         router = self._router

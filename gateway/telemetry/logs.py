@@ -9,7 +9,7 @@ import time
 from gateway.settings.models import Log
 from gateway.settings.secrets import SECRETS
 from gateway.telemetry.repeats import RepeatFilter
-from gateway.telemetry.report import BatchObserver, CallReport
+from gateway.telemetry.report import CallReport, Observer
 from gateway.telemetry.stderr import stderr_handler
 
 log = logging.getLogger("eragate")
@@ -35,15 +35,14 @@ def configure_logging(settings: Log) -> None:
     logging.captureWarnings(True)
 
 
-def call_logger(settings: Log) -> BatchObserver:
+def call_logger(settings: Log) -> Observer:
     """An observer that logs one line for each call."""
     lowest = logging.getLevelNamesMapping()[settings.level.upper()]
 
-    def observe(*reports: CallReport) -> None:
-        for report in reports:
-            level = logging.WARNING if report.outcome == "failed" else logging.INFO
-            if level >= lowest:
-                log.log(level, "call", extra={"call": report})
+    def observe(report: CallReport) -> None:
+        level = logging.WARNING if report.outcome == "failed" else logging.INFO
+        if level >= lowest:
+            log.log(level, "call", extra={"call": report})
 
     return observe
 

@@ -33,12 +33,9 @@ Snapshot = dict[str, MetricFamily]
 
 
 class Metrics:
-    """Turns one worker's call reports into Prometheus metrics.
+    """Turns one worker's call reports into Prometheus metrics."""
 
-    `catch_up` is called before each snapshot, to bring in the reports that are still held back.
-    """
-
-    def __init__(self, catch_up: Callable[[], None] = lambda: None) -> None:
+    def __init__(self) -> None:
         from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
         self._registry = registry = CollectorRegistry()
@@ -66,15 +63,10 @@ class Metrics:
             buckets=PERSON_BUCKETS,
             registry=registry,
         )
-        self._catch_up = catch_up
         self._methods = set(_METHODS)
         self._versions = {MODERN_VERSION}
 
-    def observe(self, *reports: CallReport) -> None:
-        for report in reports:
-            self._count(report)
-
-    def _count(self, report: CallReport) -> None:
+    def observe(self, report: CallReport) -> None:
         era, version, method = report.client.era, report.client.protocol, report.method
         # A client can claim anything, so a value becomes a label only once a server or the gateway took it.
         if version not in self._versions:
@@ -96,7 +88,6 @@ class Metrics:
         Gauge(f"eragate_{name}", help, registry=self._registry).set_function(read)
 
     def snapshot(self) -> Snapshot:
-        self._catch_up()
         return {
             family.name: MetricFamily(
                 type=family.type,

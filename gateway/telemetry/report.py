@@ -1,18 +1,12 @@
 """The report on each finished call, for the log, the metrics and the status page."""
 
-import asyncio
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from operator import attrgetter
-from typing import Literal, Protocol
+from collections.abc import Callable
+from typing import Literal
 
 from msgspec import Raw, Struct
 
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Response, load, raw
-
-BATCH_REPORTS = 64
-BATCH_SECONDS = 0.05
 
 UNDETECTED = "(undetected)"
 """The upstream in the report of a request that ended before a probe had found it a server."""
@@ -88,44 +82,6 @@ class RefusalReport(Struct, gc=False):
 
 Observer = Callable[[CallReport], None]
 RefusalObserver = Callable[[RefusalReport], None]
-
-
-class BatchObserver(Protocol):
-    """Takes the reports of several calls at once."""
-
-    def __call__(self, *reports: CallReport) -> None: ...
-
-
-class ReportBatches:
-    """Gathers call reports into batches, which cost less to log. Only successes are held back."""
-
-    def __init__(self, observe: BatchObserver) -> None:
-        self._observe = observe
-        self._held: list[CallReport] = []
-        self._timer: asyncio.TimerHandle | None = None
-
-    def add(self, report: CallReport) -> None:
-        self._held.append(report)
-        if report.outcome != "ok" or len(self._held) >= BATCH_REPORTS:
-            self.flush()
-        elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(BATCH_SECONDS, self.flush)
-
-    def flush(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-        held, self._held, self._timer = self._held, [], None
-        if held:
-            self._observe(*held)
-
-
-def alike(reports: Iterable[CallReport], *names: str) -> Iterable[list[CallReport]]:
-    """The reports, in groups that agree in the named attributes."""
-    groups: defaultdict[Hashable, list[CallReport]] = defaultdict(list)
-    key = attrgetter(*names)
-    for report in reports:
-        groups[key(report)].append(report)
-    return groups.values()
 
 
 def capability_names(declared: Raw | None) -> tuple[str, ...]:

@@ -114,7 +114,7 @@ async def test_a_request_that_waits_for_a_probe_and_then_fails_is_counted_once(n
     new.answers["tools/list"] = lambda exchange: exchange.error(-32603)
     async with Gateway(settings({"new": {"url": new.url}})) as gateway, wire.Client(gateway.url) as client:
         reports = []
-        gateway.core.observers.append(lambda *batch: reports.extend(batch))
+        gateway.core.observers.append(reports.append)
         await eventually(lambda: new.exchanges, "the background probe")
         new.answers["server/discover"] = discovery
         assert status_of(gateway)["undetected"] == ["new"]

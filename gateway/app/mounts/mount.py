@@ -95,12 +95,11 @@ class Mount:
         """Whether the caller is more than a token that anyone could invent. This never waits."""
         return caller.principal is not None or is_proved(self.members.values(), caller, may_ask)
 
-    def observe(self, reports: list[CallReport]) -> None:
-        for report in reports:
-            is_refused = report.method == "initialize" and report.outcome in ("refused", "failed")
-            if is_refused and report.is_relayed and self.sides.legacy:
-                self._prober.probe_in_background(self.sides.legacy)
-        self.sides.monitor.observe(*reports)
+    def observe(self, report: CallReport) -> None:
+        is_refused = report.method == "initialize" and report.outcome in ("refused", "failed")
+        if is_refused and report.is_relayed and self.sides.legacy:
+            self._prober.probe_in_background(self.sides.legacy)
+        self.sides.monitor.observe(report)
         if self.sides.monitor.has_tripped != self._was_tripped:
             self._was_tripped = not self._was_tripped
             self._listens.review(self._side_of_listen)

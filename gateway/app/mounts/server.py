@@ -127,7 +127,7 @@ class Server:
             ]
         self.meter = Meter()
         self.old = process.open_old(self, source, settings) if isinstance(source, UpstreamSettings) else None
-        self.lifted = self.old and self.old.lifted
+        self.lifted = self.old.lifted if self.old else None
         """Serves 2026-07-28 clients, for as long as the server is a legacy one."""
         reached_by.append(self.old and self.old.fingerprint)
         self.fingerprint = reached_by, verified, limits.model_dump(include=_SERVER_LIMITS)

@@ -77,7 +77,7 @@ async def test_a_prompt_can_be_resumed_and_answered_at_another_replica(server, t
 async def test_a_persons_time_is_neither_the_servers_silence_nor_its_latency(server):
     async with relaying(server, limits={"server_seconds": 1}) as gateway, wire.connect(gateway.url) as client:
         reports = []
-        gateway.core.observers.append(lambda *batch: reports.extend(batch))
+        gateway.core.observers.append(reports.append)
         asking = client.call("ask")
         got = await server.next("tools/call")
         await got.event(id=0, method="elicitation/create", params={})
@@ -88,7 +88,6 @@ async def test_a_persons_time_is_neither_the_servers_silence_nor_its_latency(ser
         assert cancelled == (await server.next("tools/call")).message["id"]
         await got.event(id=got.message["id"], result={})
         assert await asking.result() == {}
-        gateway.core.reports.flush()
         assert (reports[-1].tool, reports[-1].person_seconds >= 1) == ("ask", True)
 
 

@@ -76,7 +76,8 @@ class Worker:
         for _ in range(times):
             who = caller or next(self._callers)
             meter.samples.append(Sample(TOOL + tool, who, self.now, seconds, ending, error))
-        self.observe(*[report] * times)
+        for _ in range(times):
+            self.observe(report)
 
     def matches(self, times, tool="t"):
         self.meters["new"].samples += [Sample(TOOL + tool, "a", self.now, 0.01, is_mirrored=True)] * times

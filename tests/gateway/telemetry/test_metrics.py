@@ -51,7 +51,8 @@ async def test_calls_are_counted_and_the_server_is_timed_apart_from_the_person()
 
 async def test_a_bucket_holds_its_own_bound_and_what_is_past_the_last_is_still_counted():
     metrics = Metrics()
-    metrics.observe(*(report(person=seconds) for seconds in (0.1, 1, 1.001, 600, 601)))
+    for seconds in (0.1, 1, 1.001, 600, 601):
+        metrics.observe(report(person=seconds))
     samples = await scrape(metrics)
     expected = {"0.1": 1, "1.0": 2, "2.5": 3, "300.0": 3, "600.0": 4, "+Inf": 5}
     assert {le: total(samples, "eragate_person_seconds_bucket", le=le) for le in expected} == expected
