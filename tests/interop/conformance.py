@@ -15,12 +15,15 @@ def fixture_server():
     return server_process(sys.executable, "-m", "tests.interop.fixture.server")
 
 
-async def run_suite(url, revision):
-    """Each scenario of that revision, with the messages of its failed checks: an empty list is a pass."""
+def suite():
+    return node(), _package() / "dist/index.js"
+
+
+async def run_suite(url, revision=None, *, scenario=None):
+    """Each scenario of that revision, or the one named, with its failed checks: an empty list is a pass."""
     with TemporaryDirectory() as folder:
-        script = _package() / "dist/index.js"
-        arguments = ["server", "--url", url, "--requirements", revision, "--output-dir", folder]
-        _, output, errors = await run(node(), script, *arguments, seconds=300)
+        selection = ("--scenario", scenario) if scenario else ("--requirements", revision)
+        _, output, errors = await run(*suite(), "server", "--url", url, *selection, "-o", folder, seconds=300)
         print(output[output.rfind("=== SUMMARY") :], errors)
         return {
             re.fullmatch(r"server-(.+)-\d{4}-\d\d-\d\dT.+", path.parent.name)[1]: [
@@ -32,10 +35,10 @@ async def run_suite(url, revision):
         }
 
 
-def required(revision):
+def required(revision, role="server"):
     """The scenarios that count towards conformance; the suite runs a few more."""
     requirements = (_package() / f"requirements/{revision}.yaml").read_text(encoding="utf-8")
-    return re.findall(r"- (\S+)", re.search(r"^server:\n((?:  - .+\n)+)", requirements, re.MULTILINE)[1])
+    return re.findall(r"- (\S+)", re.search(rf"^{role}:\n((?:  - .+\n)+)", requirements, re.MULTILINE)[1])
 
 
 def failures(outcomes, scenarios):

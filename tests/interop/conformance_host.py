@@ -17,7 +17,7 @@ AT_ONCE = 3
 """The suite starts all its scenarios together."""
 WAITING = "eragate_sign_in"
 BROWSER = f"#!{sys.executable} -S\nimport sys, urllib.request\nurllib.request.urlopen(sys.argv[1])\n"
-NOT_TRIED = ("client-credentials-jwt", "enterprise-managed", "dpop", "wif-jwt-bearer", "2020-12-preservation")
+NOT_TRIED = ("client-credentials-jwt", "enterprise-managed", "dpop", "wif-jwt-bearer")
 """The suite runs these too, but does not score them."""
 
 folder, url = Path(sys.argv[1]), sys.argv[2]
@@ -60,7 +60,9 @@ def ask(method, **params):
     send(id=next(ids), method=method, params=params)
     while "method" in (message := json.loads(gateway.stdout.readline())):
         if message["method"] == "elicitation/create":
-            send(id=message["id"], result={"action": "accept", "content": {"confirmed": True}})
+            fields = message["params"]["requestedSchema"]["properties"]
+            content = {name: field.get("default", True) for name, field in fields.items()}
+            send(id=message["id"], result={"action": "accept", "content": content})
     print(method, text := json.dumps(message))
     if "try again" in text.lower():
         time.sleep(0.2)
@@ -77,7 +79,10 @@ def use_everything():
     if [tool["name"] for tool in ask("tools/list").get("tools", [])] == [WAITING]:
         ask("tools/call", name=WAITING)
     tools = ask("tools/list").get("tools", [])
-    for call in context.get("toolCalls") or map(usual_call, tools):
+    calls = context.get("toolCalls") or map(usual_call, tools)
+    if scenario.endswith("preservation"):
+        calls = [{"name": tools[1]["name"], "arguments": {"schema": tools[0]["inputSchema"]}}]
+    for call in calls:
         ask("tools/call", **call)
     if "resources" in offered["capabilities"]:
         for resource in ask("resources/list").get("resources", []):

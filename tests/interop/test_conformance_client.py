@@ -1,5 +1,6 @@
 """The official suite's client scenarios, through `eragate stdio`."""
 
+import asyncio
 import json
 import os
 import re
@@ -7,37 +8,50 @@ import sys
 
 import pytest
 
-from tests.support.peers import ROOT, node, npm_modules, program
+from tests.interop.conformance import required, suite
+from tests.support.peers import ROOT, program
 from tests.support.processes import run
 
 pytestmark = [
     pytest.mark.timeout(900),
-    pytest.mark.skipif(not os.environ.get("CI"), reason="starts 33 gateways, so it runs only with CI set"),
+    pytest.mark.skipif(not os.environ.get("CI"), reason="starts 55 gateways, so it runs only with CI set"),
 ]
 
+UNSCORED = ("auth/client-credentials-basic", "json-schema-2020-12-preservation")
 
-async def test_every_scored_client_scenario_of_2026_07_28_passes(tmp_path):
-    package = npm_modules() / "@modelcontextprotocol/conformance"
-    requirements = (package / "requirements/2026-07-28.yaml").read_text(encoding="utf-8")
-    scored = re.findall(r"- (\S+)", re.search(r"^client:\n((?:  - .+\n)+)", requirements, re.MULTILINE)[1])
-    assert (len(scored), sum(name.startswith("auth/") for name in scored)) == (32, 25)
 
+async def run_host(folder, *selection):
     # The suite listens on every interface, so it gets a network with nothing but loopback.
     isolated = (program("unshare"), "-rn", "sh", "-c", '"$0" link set lo up && exec "$@"', program("ip"))
-    host = f"{sys.executable} {ROOT / 'tests/interop/conformance_host.py'} {tmp_path}"
-    flags = ("--command", host, "--requirements", "2026-07-28", "--timeout", "800000", "-o", tmp_path / "out")
-    status, output, errors = await run(
-        *isolated, node(), package / "dist/index.js", "client", *flags, seconds=850
-    )
+    host = f"{sys.executable} {ROOT / 'tests/interop/conformance_host.py'} {folder}"
+    flags = ("--command", host, *selection, "--timeout", "800000", "-o", folder / "out")
+    status, output, errors = await run(*isolated, *suite(), "client", *flags, seconds=850)
     print(output[output.rfind("=== SUITE SUMMARY") :], errors[-2000:])
+    return status
 
+
+def assert_passed(folder, scenarios):
     checks = {
-        re.sub(r"-\d{4}-\d\d-\d\dT.+", "", str(file.parent.relative_to(tmp_path / "out"))): json.loads(
+        re.sub(r"-\d{4}-\d\d-\d\dT.+", "", str(file.parent.relative_to(folder / "out"))): json.loads(
             file.read_bytes()
         )
-        for file in tmp_path.glob("out/**/checks.json")
+        for file in folder.glob("out/**/checks.json")
     }
-    for name in (*scored, "auth/client-credentials-basic"):
+    for name in scenarios:
         statuses = {check["status"] for check in checks[name]}
         assert "SUCCESS" in statuses and statuses.isdisjoint({"FAILURE", "WARNING"}), (name, checks[name])
+
+
+@pytest.mark.parametrize(("revision", "count"), [("2025-11-25", 18), ("2026-07-28", 32)])
+async def test_every_scored_client_scenario_passes(tmp_path, revision, count):
+    assert len(scored := required(revision, "client")) == count
+    status = await run_host(tmp_path, "--requirements", revision)
+    assert_passed(tmp_path, (*scored, *UNSCORED))
     assert status == 0
+
+
+async def test_the_sign_ins_of_2025_03_26_pass(tmp_path):
+    scenarios = ("auth/2025-03-26-oauth-metadata-backcompat", "auth/2025-03-26-oauth-endpoint-fallback")
+    statuses = await asyncio.gather(*(run_host(tmp_path, "--scenario", name) for name in scenarios))
+    assert_passed(tmp_path, scenarios)
+    assert statuses == [0, 0]
