@@ -19,7 +19,7 @@ def suite():
     return node(), _package() / "dist/index.js"
 
 
-async def run_suite(url, revision=None, *, scenario=None):
+async def run_suite(url, revision=None, *, scenario=None, bad=("FAILURE",)):
     """Each scenario of that revision, or the one named, with its failed checks: an empty list is a pass."""
     with TemporaryDirectory() as folder:
         selection = ("--scenario", scenario) if scenario else ("--requirements", revision)
@@ -29,7 +29,7 @@ async def run_suite(url, revision=None, *, scenario=None):
             re.fullmatch(r"server-(.+)-\d{4}-\d\d-\d\dT.+", path.parent.name)[1]: [
                 f"{check['id']}: {check.get('errorMessage')}"
                 for check in json.loads(path.read_bytes())
-                if check["status"] == "FAILURE"
+                if check["status"] in bad
             ]
             for path in Path(folder).glob("*/checks.json")
         }

@@ -44,7 +44,8 @@ def assert_passed(folder, scenarios):
 
 @pytest.mark.parametrize(("revision", "count"), [("2025-11-25", 18), ("2026-07-28", 32)])
 async def test_every_scored_client_scenario_passes(tmp_path, revision, count):
-    assert len(scored := required(revision, "client")) == count
+    scored = required(revision, "client")
+    assert len(scored) == count
     status = await run_host(tmp_path, "--requirements", revision)
     assert_passed(tmp_path, (*scored, *UNSCORED))
     assert status == 0

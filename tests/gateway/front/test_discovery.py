@@ -1,7 +1,9 @@
 import pytest
 from aiohttp import web
 
+from gateway.front.auth.discovery import open_discovery
 from gateway.front.auth.documents import RESOURCE_METADATA, SERVER_METADATA
+from gateway.settings.models import Settings
 from tests.gateway.front.authority import AUDIENCE, authority, serving
 from tests.gateway.front.harness import fetch, running
 
@@ -169,3 +171,17 @@ async def test_a_server_behind_aws_api_gateway_leads_clients_to_its_issuer(place
         reply, location = await it.client.ask(), f"{it.root}{RESOURCE_METADATA}/mcp"
         assert reply.headers["WWW-Authenticate"] == f'Bearer scope="a", resource_metadata="{location}"'
         assert await read(location) == METADATA | {"resource": it.url}
+
+
+@pytest.mark.parametrize(("headers", "status"), [({"X-Access": "let-me-in"}, 200), ({}, 404)])
+async def test_an_access_proxy_gets_the_upstreams_headers_or_its_403_is_logged(headers, status, caplog):
+    async def guarded(request):
+        assert "Authorization" not in request.headers
+        return web.json_response(METADATA, status=200 if "X-Access" in request.headers else 403)
+
+    async with serving(web.get(RESOURCE_METADATA, guarded)) as origin:
+        upstream = {"url": f"{origin}/mcp", "headers": headers | {"Authorization": "Bearer own"}}
+        discovery = open_discovery(Settings(upstreams={"new": upstream}), None)
+        response = await discovery.resource_metadata("http://gateway.test/mcp")
+    assert (response.status if response is not None else 404) == status
+    assert ("HTTP 403" in caplog.text) == (status == 404)
