@@ -141,7 +141,7 @@ class Gateway:
             or core.store.has_been_full
             or core.adapter.count_sessions() > limits.sessions * _BUSY
             or self._count_calls() > limits.calls * _BUSY
-            or budget.ledger.total > limits.buffer_bytes * _BUSY
+            or budget.total > limits.buffer_bytes * _BUSY
             or self.front.connections.used > _BUSY
         )
 

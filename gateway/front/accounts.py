@@ -6,8 +6,7 @@ from functools import lru_cache
 from msgspec.structs import replace
 
 from gateway.front.entrance import CurrentEntrance
-from gateway.shares.budget import Account, Budget
-from gateway.shares.rate import RateLimit
+from gateway.quota import Account, Budget, RateLimit
 from gateway.upstream.seam import Caller
 
 REMEMBERED_ACCOUNTS = 4096

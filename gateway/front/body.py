@@ -6,22 +6,24 @@ import zlib
 
 from aiohttp import web
 
-from gateway.front.connections import account_of
+from gateway.front.connections import connection_of
 from gateway.front.http import Refusal
 from gateway.protocol.errors import INTERNAL_ERROR
 from gateway.protocol.headers import JSON
 from gateway.protocol.reading import Malformed, ends, too_large
+from gateway.quota import SMALL_BYTES
 from gateway.settings.models import Limits
-from gateway.shares.budget import SMALL_BYTES
+
+_ANSWER_START = re.compile(rb'\s*\{(\s*"(jsonrpc|id)"\s*:[^,]*,){0,2}\s*"(result|error)"')
+_CANCELLATION = re.compile(rb'"notifications\\?/cancelled"')
 
 
-async def read_body(request: web.Request, limits: Limits, skim: bool = False, reserve: bool = False) -> bytes:
+async def read_body(request: web.Request, limits: Limits, skim: bool = False) -> bytes:
     """The body, inflated. One that is past a limit raises `Refusal`.
 
     With `skim`, such a body is still read to its end, to find its id. If that is found, this raises
     `Malformed` instead, so that the client gets a JSON-RPC error and keeps its session. Without `skim`, the
-    id is looked for in the body's first piece. `reserve` is for a task that goes on to start the call
-    itself: see `Account.hold_for_call`.
+    id is looked for in the body's first piece.
     """
     content_type = request.headers.get("Content-Type", "")
     if content_type != JSON and re.split("[;,]", content_type)[0].strip().lower() != JSON:
@@ -35,16 +37,18 @@ async def read_body(request: web.Request, limits: Limits, skim: bool = False, re
         body = _inflate(body, coding.strip().lower(), limit)
     if len(body) > limit:
         raise _too_large(body, limit, skim)
+    connection = connection_of(request)
+    if connection.is_past_limit and not (_is_answer(body) or _CANCELLATION.search(body)):
+        raise Refusal(503, connection.all_open.refusal, {"Retry-After": "1", "Connection": "close"})
     if len(body) >= SMALL_BYTES:
-        hold = account_of(request).hold()
+        hold = connection.account.hold()
         # An inflated body must not wait uncounted: it can be a thousand times what its connection buffers.
-        if not (hold.cover(len(body)) if coding else await hold.claim(len(body))):
+        has_room = (
+            hold.cover(len(body), may_pass=True) if coding else await _finds_room(request, len(body), [body])
+        )
+        # A call could keep the turn to pass for hours.
+        if not has_room or (hold is hold.account.budget.passing and not _is_answer(body)):
             raise _no_room(request, ends(body), skim)
-        # A call's arguments are counted once more, at a point where it cannot wait for others to give way.
-        if await hold.claim(2 * len(body)) and reserve:
-            hold.reserved = len(body)
-        else:
-            hold.shrink(len(body))
     return body
 
 
@@ -53,15 +57,15 @@ async def _read_rest(request: web.Request, limits: Limits, skim: bool) -> bytes:
     size, limit, announced = 0, limits.message_bytes, request.content_length or 0
     try:
         async with asyncio.timeout(limits.client_seconds):
-            while (fits := max(size, announced) <= limit) and await _finds_room(
-                request, max(size, announced)
+            while (fits := (needed := max(size, announced)) <= limit) and (
+                size < SMALL_BYTES or await _finds_room(request, needed, chunks)
             ):
                 if not (chunk := await request.content.readany()):
                     return b"".join(chunks)
                 chunks.append(chunk)
                 size += len(chunk)
             kept, chunks = ends(b"".join(map(ends, chunks))), []
-            account_of(request).hold().shrink(0)
+            connection_of(request).account.hold().shrink(0)
             while (skim or not kept) and (chunk := await request.content.readany()):
                 kept = ends(kept + chunk)
             raise _no_room(request, kept, skim) if fits else _too_large(kept, limit, skim)
@@ -71,12 +75,22 @@ async def _read_rest(request: web.Request, limits: Limits, skim: bool) -> bytes:
         raise Refusal(400, "The body is cut short or wrongly framed") from None
 
 
-async def _finds_room(request: web.Request, size: int) -> bool:
-    return size < SMALL_BYTES or await account_of(request).hold().claim(size)
+async def _finds_room(request: web.Request, size: int, chunks: list[bytes]) -> bool:
+    """New work needs room at once. An answer waits for it, as a server's result does."""
+    hold = connection_of(request).account.hold()
+    if not hold.cover(size):
+        if not _ANSWER_START.match(b"".join(chunks)):
+            return False
+        await hold.wait_to_cover(size)
+    return True
+
+
+def _is_answer(body: bytes) -> bool:
+    return Malformed.of(body, 0, "").answers is not None
 
 
 def _no_room(request: web.Request, kept: bytes, skim: bool) -> Malformed | Refusal:
-    reason = f"{account_of(request).budget.refusal}; this message was not taken"
+    reason = f"{connection_of(request).account.budget.refusal}; this message was not taken"
     problem = Malformed.of(kept, INTERNAL_ERROR, reason)
     return (
         problem if skim and problem.is_addressed else Refusal(503, reason, {"Retry-After": "1"}, problem.id)

@@ -10,15 +10,14 @@ from typing import Any, Protocol, cast
 from aiohttp import web
 
 from gateway.aiohttp_internals import HeadWatcher
+from gateway.quota import UNCOUNTED, Account, Hold, Quota, ceiling, described
 from gateway.settings.models import Limits
-from gateway.shares.budget import UNCOUNTED, Account
-from gateway.shares.ledger import Ledger, ceiling
 
 HEAD_BYTES = 128 * 1024
 """The limit on all of a request's headers together. aiohttp bounds only each one, and their number."""
-WARNING_SECONDS = 60
 NEXT_PIECE_SECONDS = 1
 """A large message goes in pieces, so a buffer that was full a moment ago may fill again."""
+_TOO_SLOW = "that did not take a message within limits.client_seconds"
 
 log = logging.getLogger("eragate")
 
@@ -36,15 +35,14 @@ class CountedConnection(Protocol):
 
 
 class OpenConnections:
-    """Clients' connections. Each belongs to the caller of its latest request, if it had one."""
+    """Clients' connections. One is a caller's while it serves a request, and is otherwise unused."""
 
     def __init__(self, limits: Callable[[], Limits], descriptors: int) -> None:
         self.limits = limits
         self._descriptors = descriptors
-        self._ledger = Ledger()
+        self._quota = Quota()
         self._claimed: dict[CountedConnection, str] = {}
-        self._unclaimed: OrderedDict[CountedConnection, None] = OrderedDict()
-        self._warned_at: dict[str, float] = {}
+        self._unused: OrderedDict[CountedConnection, None] = OrderedDict()
 
     @property
     def limit(self) -> int:
@@ -58,61 +56,62 @@ class OpenConnections:
     @property
     def used(self) -> float:
         """The part of the limit that callers hold."""
-        return self._ledger.total / self.limit
+        return self._quota.total / self.limit
 
     @property
     def is_sending(self) -> bool:
         """A call ends before a slow client has taken its answer, so a shutdown waits for this too."""
-        return any(connection.is_sending for connection in self._claimed)
+        return any(connection.is_sending for connection in (*self._claimed, *self._unused))
 
     def add(self, connection: CountedConnection, transport: asyncio.BaseTransport) -> None:
-        """Count a new connection. Past the limit, the oldest that is not yet any caller's is closed."""
+        """Count a new connection. Past the limit, the one that has been unused longest is closed."""
         descriptor = socket.fileno() if (socket := transport.get_extra_info("socket")) else 0
         # The system gives out the lowest free descriptor. Once none is left, the loop drops clients unseen.
         if self._descriptors * 0.9 <= descriptor < self._descriptors:
-            self._warn(
+            log.warning(
                 "Descriptors are running out: raise `ulimit -n` or LimitNOFILE (%d)", self._descriptors
             )
-        self._unclaimed[connection] = None
-        if self._ledger.total + len(self._unclaimed) > ceiling(self.limit) + 1:
+        self._unused[connection] = None
+        if self._quota.total + len(self._unused) > ceiling(self.limit) + 1:
             self._warn_of_limit()
-            self._unclaimed.popitem(last=False)[0].abort()
+            self._unused.popitem(last=False)[0].abort()
 
     def claim(self, connection: CountedConnection, account: Account) -> bool:
-        self.remove(connection)
-        if not self._ledger.admits(account.name, 1, self.limit):
-            self._unclaimed[connection], connection.account = None, UNCOUNTED
+        if not self._quota.admits(account.name, 1, self.limit):
             self._warn_of_limit()
             return False
-        self._ledger.add(account.name, 1)
+        self._unused.pop(connection, None)
+        self._quota.add(account.name, 1)
         self._claimed[connection], connection.account = account.name, account
         return True
 
+    def release(self, connection: CountedConnection) -> None:
+        """Make it the newest of the unused."""
+        self.remove(connection)
+        self._unused[connection] = None
+
     def remove(self, connection: CountedConnection) -> None:
-        self._unclaimed.pop(connection, None)
+        self._unused.pop(connection, None)
         if (caller := self._claimed.pop(connection, None)) is not None:
-            self._ledger.add(caller, -1)
+            self._quota.add(caller, -1)
 
     def _warn_of_limit(self) -> None:
         hint = "" if self.limits().connections else ", which follows `ulimit -n` or LimitNOFILE"
-        self._warn(f"Refusing connections: limits.connections (%d){hint}", self.limit)
-
-    def _warn(self, message: str, limit: int) -> None:
-        now = asyncio.get_running_loop().time()
-        if now - self._warned_at.get(message, -math.inf) > WARNING_SECONDS:
-            self._warned_at[message] = now
-            log.warning(message, limit)
+        log.warning("Refusing connections: limits.connections (%d)%s", self.limit, hint)
 
 
 class HttpConnection(HeadWatcher):
     """A client's connection, with limits on the time and size of a request's headers, which aiohttp lacks."""
 
-    __slots__ = ("_deadline", "_head_bytes", "_resumed_at", "account", "all_open")
+    __slots__ = ("_deadline", "_head_bytes", "_hold", "_resumed_at", "account", "all_open", "is_past_limit")
 
     def __init__(self, all_open: OpenConnections, server: web.Server, **options: Any) -> None:
         super().__init__(server, **options)
         self.all_open = all_open
         self.account = UNCOUNTED
+        self.is_past_limit = False
+        """Its caller may have no more connections, so this one takes only answers and cancellations."""
+        self._hold: Hold | None = None
         self._head_bytes = 0
         self._deadline: asyncio.TimerHandle | None = None
         self._resumed_at = -math.inf
@@ -133,6 +132,16 @@ class HttpConnection(HeadWatcher):
         super().connection_lost(exc)
         self.all_open.remove(self)
         self._stop_expecting()
+        self._release_hold()
+
+    def log_access(self, request: web.BaseRequest, response: web.StreamResponse, time: float | None) -> None:
+        """aiohttp calls this once a response is written, and then keeps it until the next request."""
+        if isinstance(response, web.Response):
+            response.body = None
+        self._release_hold()
+        self.account, self.is_past_limit = UNCOUNTED, False
+        if self.transport:
+            self.all_open.release(self)
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -151,12 +160,28 @@ class HttpConnection(HeadWatcher):
             self._head_bytes = 0
 
     def claim(self, account: Account) -> bool:
-        """Count this connection as that account's. False if the account may have no more connections."""
-        return self.transport is None or self.all_open.claim(self, account)
+        """Count the connection as that account's for one request. False if the request must be refused."""
+        if self.transport is None or self.all_open.claim(self, account):
+            return True
+        self.all_open.release(self)
+        self.account, self.is_past_limit = account, True
+        # DELETE is never refused, and only its body tells whether a POST is new work.
+        return self._current_request is not None and self._current_request.method != "GET"
+
+    def keep_until_sent(self, hold: Hold) -> None:
+        """A response outlasts the task that made it, and so must its room in the budget."""
+        if self.transport and self._hold is None:
+            self._hold = hold
+            hold.keep()
 
     def abort(self) -> None:
         if self.transport:
             self.transport.abort()
+
+    def _release_hold(self) -> None:
+        if self._hold:
+            self._hold.release()
+            self._hold = None
 
     def _count_head(self, size: int) -> None:
         self._head_bytes += size
@@ -174,5 +199,12 @@ class HttpConnection(HeadWatcher):
             self._deadline = None
 
 
-def account_of(request: web.BaseRequest) -> Account:
-    return cast(HttpConnection, request.protocol).account
+def connection_of(request: web.BaseRequest) -> HttpConnection:
+    return cast(HttpConnection, request.protocol)
+
+
+def cut_off(transport: asyncio.Transport | None, account: Account, why: str = _TOO_SLOW) -> None:
+    if transport and not transport.is_closing():
+        peer = (transport.get_extra_info("peername") or ["an unknown address"])[0]
+        log.warning("Cut off a client %s (%s, connected from %s)", why, described(account.name), peer)
+        transport.abort()

@@ -1,20 +1,19 @@
 """What every HTTP endpoint answers with: a refusal, JSON or an event stream."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import lru_cache
 
 from aiohttp import web
 from aiohttp.abc import AbstractStreamWriter
 
 from gateway.aiohttp_internals import HeadFirstResponse, HeadWithBodyResponse, is_writing_paused
-from gateway.front.connections import account_of
-from gateway.front.delivery import Delivery, cut_off
+from gateway.front.connections import connection_of, cut_off
 from gateway.front.failures import is_reported
 from gateway.protocol.errors import INVALID_REQUEST, error
 from gateway.protocol.headers import EVENT_STREAM, JSON
 from gateway.protocol.jsonrpc import Id, encode_response
-from gateway.shares.budget import SMALL_BYTES, Hold
+from gateway.quota import SMALL_BYTES
 from gateway.telemetry.causes import Failure
 from gateway.upstream.rejections import without_quote
 from gateway.upstream.seam import Caller, Challenge
@@ -72,7 +71,6 @@ class _TimedResponse(HeadFirstResponse):
     """A response with a deadline: aiohttp would hold the body for as long as its reader stalled."""
 
     seconds: float
-    hold: Hold | None
     _request: web.BaseRequest
 
     async def prepare(self, request: web.BaseRequest) -> AbstractStreamWriter | None:
@@ -81,26 +79,13 @@ class _TimedResponse(HeadFirstResponse):
 
     async def write_eof(self, data: bytes = b"") -> None:
         if isinstance(self.body, bytes):
-            deliveries = [Delivery(self.hold, self._request.transport)] if self.hold else []
-            try:
-                await _write_in_time(self._request, self, self.body, self.seconds, deliveries, last=True)
-            finally:
-                for delivery in deliveries:
-                    delivery.end()
+            await _write_in_time(self._request, self, self.body, self.seconds, last=True)
 
 
 async def _write_in_time(
-    request: web.BaseRequest,
-    response: web.StreamResponse,
-    data: bytes,
-    seconds: float,
-    deliveries: Collection[Delivery],
-    last: bool,
+    request: web.BaseRequest, response: web.StreamResponse, data: bytes, seconds: float, last: bool
 ) -> bool:
-    """Write `data` within `seconds`. False if the client was too slow, and has been cut off.
-
-    `deliveries` are the large messages that wait for this client, in `data` or behind it.
-    """
+    """Write `data` within `seconds`. False if the client was too slow, and has been cut off."""
     transport = request.transport
     piece = _TLS_PIECE_BYTES if transport and transport.get_extra_info("sslcontext") else _PIECE_BYTES
     starts = range(0, len(data) or 1, piece)
@@ -108,13 +93,11 @@ async def _write_in_time(
         async with asyncio.timeout(seconds):
             for start in starts[:-1]:
                 await response.write(memoryview(data)[start : start + piece])
-                for delivery in deliveries:
-                    delivery.note_progress()
             rest = data[starts[-1] :]
             # A `Response`'s own `write_eof` would send its whole body.
             await (web.StreamResponse.write_eof(response, rest) if last else response.write(rest))
     except TimeoutError:
-        cut_off(transport, account_of(request))
+        cut_off(transport, connection_of(request).account)
         return False
     return True
 
@@ -124,18 +107,13 @@ def json_response(body: bytes, status: int = 200, headers: Mapping[str, str] | N
 
 
 def whole_response(
-    body: bytes,
-    content_type: str,
-    status: int,
-    headers: Mapping[str, str] | None,
-    seconds: float,
-    hold: Hold | None = None,
+    body: bytes, content_type: str, status: int, headers: Mapping[str, str] | None, seconds: float
 ) -> web.Response:
-    """A response of any size, which the client has `seconds` to take. `hold` lasts until it has."""
+    """A response of any size, which the client has `seconds` to take."""
     if len(body) < _BUFFERED_BYTES:
         return web.Response(body=body, status=status, headers=headers, content_type=content_type)
     response = _TimedResponse(body=body, status=status, headers=headers, content_type=content_type)
-    response.seconds, response.hold = seconds, hold
+    response.seconds = seconds
     return response
 
 
@@ -163,7 +141,7 @@ def accepted_types(accept: str) -> tuple[bool, bool]:
 class EventStream:
     """An SSE response that any task may write to. A reader that is gone or stalled is cut off."""
 
-    __slots__ = ("_backlog", "_deliveries", "_request", "_seconds", "alive", "response")
+    __slots__ = ("_backlog", "_request", "_seconds", "alive", "response")
 
     def __init__(self, request: web.Request, seconds: float) -> None:
         self.response = HeadWithBodyResponse(headers=_STREAM_HEADERS)
@@ -175,7 +153,6 @@ class EventStream:
         self._seconds = seconds
         self._backlog: asyncio.Task[None] | None = None
         """The newest of the writes that may have to wait for the reader."""
-        self._deliveries: list[Delivery] = []
 
     async def write(self, frames: bytes, last: bool = False) -> None:
         """Send the frames. Cancelling this ends only the wait: they still go out, in their turn."""
@@ -196,7 +173,7 @@ class EventStream:
 
     def _queue(self, frames: bytes, last: bool) -> None:
         """Write after the earlier writes. A large one stays in the budget until its reader has taken it."""
-        hold = account_of(self._request).hold() if len(frames) >= SMALL_BYTES else None
+        hold = connection_of(self._request).account.hold() if len(frames) >= SMALL_BYTES else None
         before = hold.size if hold else 0
         if hold and not hold.fits(len(frames)):
             self.alive = False
@@ -204,14 +181,8 @@ class EventStream:
             return
         self._backlog = asyncio.create_task(self._write_after(self._backlog, frames, last))
         if hold:
-            self._deliveries.append(delivery := Delivery(hold, self._request.transport))
-            self._backlog.add_done_callback(lambda _: self._end(delivery, before))
-
-    def _end(self, delivery: Delivery, down_to: int) -> None:
-        self._deliveries.remove(delivery)
-        delivery.end(down_to)
-        for behind in self._deliveries:
-            behind.note_progress()
+            hold.keep()
+            self._backlog.add_done_callback(lambda _: hold.release(down_to=before))
 
     def _has_room(self, transport: asyncio.Transport, size: int) -> bool:
         pending = transport.get_write_buffer_size()
@@ -221,9 +192,7 @@ class EventStream:
         try:
             if previous:
                 await previous
-            if not await _write_in_time(
-                self._request, self.response, frames, self._seconds, self._deliveries, last
-            ):
+            if not await _write_in_time(self._request, self.response, frames, self._seconds, last):
                 self.alive = False
         except ConnectionError:
             self.alive = False

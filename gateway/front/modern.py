@@ -40,7 +40,7 @@ from gateway.protocol.jsonrpc import (
     fields,
 )
 from gateway.protocol.reading import Malformed, decode
-from gateway.shares.ledger import Ledger
+from gateway.quota import Quota
 from gateway.telemetry.causes import Failure, cause_of
 from gateway.telemetry.report import (
     CallReport,
@@ -137,7 +137,7 @@ class ModernEndpoint:
         self._observe = observe
         self._sweeper: asyncio.TimerHandle | None = None
         self._open: set[_ModernReply] = set()
-        self._shares = Ledger()
+        self._quota = Quota()
         self._listens = OpenListens()
         self._keep_alives = BackgroundTasks()
 
@@ -235,14 +235,14 @@ class ModernEndpoint:
     async def _send(self, upstream: Upstream, call: Request, reply: _ModernReply) -> Response:
         entrance = self._entrance()
         limits, account = entrance.settings.limits, call.caller.account
-        if len(self._open) >= limits.calls and not self._shares.admits(account.name, 1, limits.calls):
+        if not self._quota.admits(account.name, 1, limits.calls):
             raise UpstreamFault(f"More than limits.calls ({limits.calls}) are running", 503, 1)
         if limits.calls_per_minute and (
             too_soon := account.rate.refusal(account.name, limits.calls_per_minute)
         ):
             return _too_soon(call.method, *too_soon)
         self._open.add(reply)
-        self._shares.add(account.name, 1)
+        self._quota.add(account.name, 1)
         if self._sweeper is None:
             self._sweep_later()
         try:
@@ -262,7 +262,7 @@ class ModernEndpoint:
             raise
         finally:
             self._open.remove(reply)
-            self._shares.add(account.name, -1)
+            self._quota.add(account.name, -1)
 
     async def _listen(self, upstream: Upstream, call: Request, reply: _ModernReply) -> Response:
         """Serve a listen until its token lapses. A client that then listens again gets a real challenge."""

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 
 from aiohttp import web
 
-from gateway.front.connections import account_of
+from gateway.front.connections import connection_of
 from gateway.front.failures import internal
 from gateway.front.http import EventStream, whole_response
 from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON
 from gateway.protocol.jsonrpc import encode_response
 from gateway.protocol.reading import Malformed, ends
-from gateway.shares.budget import SMALL_BYTES, Account
+from gateway.quota import SMALL_BYTES, Account
 
 Outgoing = tuple[str | None, bytes]
 """An event id, if the message can be replayed, and the message. An empty message only marks a place."""
@@ -19,7 +19,9 @@ Outgoing = tuple[str | None, bytes]
 
 def within_budget(response: bytes, account: Account) -> bytes:
     """Count a large response in the budget until the running task ends. With no room, give an error."""
-    return response if account.hold().fits(len(response)) else error_in_place_of(response, account)
+    if len(response) < SMALL_BYTES or account.hold().fits(len(response)):
+        return response
+    return error_in_place_of(response, account)
 
 
 def error_in_place_of(response: bytes, account: Account) -> bytes:
@@ -54,15 +56,15 @@ class Responder:
         self, response: Outgoing | None, status: int = 200, headers: Mapping[str, str] | None = None
     ) -> web.StreamResponse:
         """Send the last message, if there is one, and give what the request's handler must return."""
-        hold = None
         if response and len(response[1]) >= SMALL_BYTES:
-            account = account_of(self._request)
-            response, hold = (response[0], within_budget(response[1], account)), account.hold()
+            connection = connection_of(self._request)
+            response = response[0], within_budget(response[1], connection.account)
+            connection.keep_until_sent(connection.account.hold())
         if self._stream is None and response and (self._takes_json or status != 200):
-            return whole_response(response[1], JSON, status, headers, self._seconds, hold)
+            return whole_response(response[1], JSON, status, headers, self._seconds)
         frames = self.frames([response] if response else [])
         if self._stream is None:
-            return whole_response(frames, EVENT_STREAM, status, headers, self._seconds, hold)
+            return whole_response(frames, EVENT_STREAM, status, headers, self._seconds)
         return await self.write(frames, last=True)
 
     def frames(self, messages: Sequence[Outgoing]) -> bytes:

@@ -108,7 +108,7 @@ class Store(Protocol):
         """If the record is at `revision` (0: absent), move it to the next one; else return False.
 
         The value, the events and the expiry change as one. A record keeps its newest
-        `limits.replay_events`. It counts towards the share of the first `caller` that saved it, if any.
+        `limits.replay_events`. It counts as held by the first `caller` that saved it, if any.
         Raises `StoreFull` if no room can be made for that caller.
         """
 

@@ -1,18 +1,20 @@
-"""What a full store does: it evicts from the caller who holds most, by the rule of `gateway.shares`."""
+"""What a full store does: whoever holds the most loses its oldest finished call or idle session."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from gateway.shares.ledger import Standing, ceiling
-from gateway.shares.shortages import ShortageLog, described
+from gateway.quota import ceiling, described, is_admitted
 from gateway.store.base import SESSION, CurrentLimits, Event, Scarce, StoreFull, StoreWatcher
+
+log = logging.getLogger("eragate")
 
 CANDIDATES = 16
 ROUNDS = 8
-"""One save looks at `CANDIDATES` records this many times at most, so its cost is bounded."""
+"""One save looks at `CANDIDATES` records of a caller this many times at most, so its cost is bounded."""
 
 
 class Write(Struct, gc=False):
@@ -38,6 +40,11 @@ class Write(Struct, gc=False):
         return self.name != SESSION and bool(self.events) and not self.is_open
 
     @property
+    def is_answer(self) -> bool:
+        """Whether it only moves a stored call on, as an answer or a cancellation does."""
+        return self.name != SESSION and self.revision > 0 and not self.events
+
+    @property
     def size(self) -> int:
         return len(self.value) + sum([len(data) for _, data in self.events])
 
@@ -45,9 +52,10 @@ class Write(Struct, gc=False):
 class Holdings(NamedTuple):
     """Where a caller stands in the store, and who holds most there."""
 
-    standing: Standing
+    limit: int
+    total: int
+    held: int
     largest: str
-    largest_held: int
 
 
 class Spare(NamedTuple):
@@ -66,7 +74,6 @@ class FairStore(ABC):
 
     def __init__(self, limits: CurrentLimits) -> None:
         self._limits = limits
-        self._evictions = ShortageLog()
 
     @abstractmethod
     async def _save(self, write: Write) -> bool: ...
@@ -99,37 +106,44 @@ class FairStore(ABC):
             except StoreFull as full:
                 rounds += 1
                 self.has_been_full = True
-                if not caller or write.may_use_margin:
+                if rounds > 2 * ROUNDS or not await self._make_room(write, full, rounds <= ROUNDS):
                     raise
-                amount = 1 if full.scarce == "sessions" else write.size
-                holdings = await self._holdings(full.scarce, caller)
-                if rounds > ROUNDS or not await self._evict(full, caller, amount, holdings):
-                    if not holdings.standing.admits(amount):
-                        raise
-                    write.may_use_margin = True
 
-    async def _evict(self, full: StoreFull, caller: str, amount: int, holdings: Holdings) -> bool:
-        """False if there was nothing to try. A caller above its share gets room only from its own replays."""
-        scarce, standing = full.scarce, holdings.standing
-        takes = standing.is_within_share(amount) and holdings.largest_held > standing.share
-        giver = holdings.largest if takes else caller
-        wanted = max(standing.total + amount - standing.limit, 1)
-        if scarce == "store_bytes" and amount <= standing.limit:
-            calls = []
-            for spare in await self._oldest(giver, sessions=False):
-                if wanted > 0:
-                    calls.append(spare)
-                    wanted -= spare.size
-            if calls:
-                await self._discard(calls)
-                self._evictions.add(str(full), f"Evicted finished calls of {described(giver)}", len(calls))
-                return True
-        sessions = await self._oldest(giver, sessions=True) if takes else []
-        has_evicted = False
+    async def _make_room(self, write: Write, full: StoreFull, may_evict: bool) -> bool:
+        """False if the write must be refused.
+
+        What cannot be evicted, such as an open question, must lock nobody out. So if the largest holder has
+        nothing to spare, the quota's rule decides, and a caller that it refuses loses something of its own.
+        """
+        if write.may_use_margin or not (write.caller or write.is_answer):
+            return False
+        amount = 1 if full.scarce == "sessions" else write.size
+        limit, total, held, largest = await self._holdings(full.scarce, write.caller)
+        if amount > limit:
+            return False
+        if may_evict and await self._evict(largest, max(total + amount - limit, 1), write, full):
+            return True
+        if is_admitted(amount + (0 if write.is_answer else held), total + amount, limit):
+            write.may_use_margin = True
+            return True
+        return write.caller != largest and await self._evict(write.caller, amount, write, full)
+
+    async def _evict(self, holder: str, wanted: int, write: Write, full: StoreFull) -> bool:
+        """False if there was nothing to try."""
+        calls = []
+        for spare in await self._oldest(holder, sessions=False) if full.scarce == "store_bytes" else ():
+            if wanted > 0:
+                calls.append(spare)
+                wanted -= spare.size
+        if calls:
+            await self._discard(calls)
+            log.warning("%s. Evicted finished calls of %s", str(full), described(holder))
+            return True
+        sessions, has_evicted = await self._oldest(holder, sessions=True), False
         for spare in sessions:
-            if wanted > 0 and await self._watcher.evict(spare.session):
-                self._evictions.add(str(full), f"Evicted idle sessions of {described(giver)}")
+            if wanted > 0 and spare.session != write.session and await self._watcher.evict(spare.session):
+                log.warning("%s. Evicted idle sessions of %s", str(full), described(holder))
                 has_evicted = True
-                wanted -= 1 if scarce == "sessions" else spare.size
+                wanted -= 1 if full.scarce == "sessions" else spare.size
         # Sessions in use have gone to the back, so a full list may have idle ones behind it.
         return has_evicted or len(sessions) == CANDIDATES

@@ -1,13 +1,16 @@
 """A store in this process's memory: the default, which writes nothing to disk."""
 
 import asyncio
+import heapq
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import islice
 
 from msgspec import Struct
 
-from gateway.shares.ledger import RankedLedger, Spares
+from gateway.quota import Quota
 from gateway.store.base import SESSION, Clock, CurrentLimits, Event, Scarce, Stored, StoreWatcher, full
 from gateway.store.fair import CANDIDATES, FairStore, Holdings, Spare, Write
 
@@ -34,6 +37,55 @@ class _HeldRecord(Struct, gc=False):
     """The second in which the record is next checked for expiry, never much after `expires`."""
 
 
+class _RankedQuota(Quota):
+    """A quota that also finds, without a scan, the caller who holds most."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._heap: list[tuple[int, str]] = []
+        """For each caller, at least one entry that is no less than what it holds, negated."""
+
+    def add(self, caller: str, amount: int) -> None:
+        super().add(caller, amount)
+        if amount > 0:
+            heapq.heappush(self._heap, (-self.held[caller], caller))
+            if len(self._heap) > 2 * len(self.held) + 64:
+                self._heap = sorted((-held, name) for name, held in self.held.items())
+
+    def largest(self) -> str:
+        while self._heap:
+            noted, caller = self._heap[0]
+            if (held := self.held.get(caller, 0)) == -noted:
+                return caller
+            heapq.heappop(self._heap)
+            if held:
+                heapq.heappush(self._heap, (-held, caller))
+        return ""
+
+
+class _Spares:
+    """What each caller could do without, oldest first."""
+
+    def __init__(self) -> None:
+        self._items: dict[str, OrderedDict[Key, None]] = {}
+
+    def put(self, caller: str, item: Key) -> None:
+        """Add the item as the caller's newest, or make it that."""
+        if (items := self._items.get(caller)) is None:
+            items = self._items[caller] = OrderedDict()
+        items[item] = None
+        items.move_to_end(item)
+
+    def discard(self, caller: str, item: Key) -> None:
+        if items := self._items.get(caller):
+            items.pop(item, None)
+            if not items:
+                del self._items[caller]
+
+    def oldest(self, caller: str, count: int) -> list[Key]:
+        return list(islice(self._items.get(caller, ()), count))
+
+
 class MemoryStore(FairStore):
     """The `Store` of a single process. Its records end with the process."""
 
@@ -46,10 +98,10 @@ class MemoryStore(FairStore):
         self._open: dict[str, set[str]] = {}
         self._due: dict[int, set[Key]] = {}
         self._swept = math.floor(clock())
-        self._sessions = RankedLedger()
-        self._bytes = RankedLedger()
-        self._spare_sessions: Spares[Key] = Spares()
-        self._spare_calls: Spares[Key] = Spares()
+        self._sessions = _RankedQuota()
+        self._bytes = _RankedQuota()
+        self._spare_sessions = _Spares()
+        self._spare_calls = _Spares()
         self._timer: asyncio.TimerHandle | None = None
 
     async def start(self, watcher: StoreWatcher) -> None:
@@ -57,7 +109,6 @@ class MemoryStore(FairStore):
         self._tick()
 
     async def close(self) -> None:
-        self._evictions.flush()
         if self._timer:
             self._timer.cancel()
 
@@ -130,8 +181,9 @@ class MemoryStore(FairStore):
         """There are no other processes to tell."""
 
     async def _holdings(self, scarce: Scarce, caller: str) -> Holdings:
-        ledger = self._sessions if scarce == "sessions" else self._bytes
-        return Holdings(ledger.standing(caller, getattr(self._limits(), scarce)), *ledger.largest())
+        quota = self._sessions if scarce == "sessions" else self._bytes
+        limit = getattr(self._limits(), scarce)
+        return Holdings(limit, quota.total, quota.held.get(caller, 0), quota.largest())
 
     async def _oldest(self, caller: str, sessions: bool) -> list[Spare]:
         spares = self._spare_sessions if sessions else self._spare_calls

@@ -16,7 +16,6 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from gateway.settings.models import CannotRun
-from gateway.shares.ledger import Standing
 from gateway.store import redis_scripts as scripts
 from gateway.store.base import SESSION, CurrentLimits, Scarce, Stored, StoreError, StoreFull, full
 from gateway.store.fair import Holdings, Spare, Write
@@ -72,9 +71,9 @@ class RedisStore(SharedStore[Command]):
 
     async def _holdings(self, scarce: Scarce, caller: str) -> Holdings:
         largest, *numbers = await self._run(self._command(scripts.HOLDINGS, "", "", scarce, encode(caller)))
-        largest_held, maxmemory, total, callers, held = map(int, numbers)
+        maxmemory, total, held = map(int, numbers)
         limit = self._limits().sessions if scarce == "sessions" else maxmemory
-        return Holdings(Standing(limit, total, callers + (not held), held), decode(largest), largest_held)
+        return Holdings(limit, total, held, decode(largest))
 
     async def _oldest(self, caller: str, sessions: bool) -> list[Spare]:
         found = await self._run(self._command(scripts.OLDEST, "", "", encode(caller), int(sessions)))

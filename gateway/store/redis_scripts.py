@@ -10,7 +10,7 @@ from gateway.store.shared import FEED_SECONDS
 PREFIX = "eragate:1:"
 """The start of every key. Its number is the version of the store's format."""
 RECORD_BYTES = 400
-"""Roughly what a record's keys take, so that small records count towards a share too."""
+"""Roughly what a record's keys take, so that small records count too."""
 
 
 def _script(flags: str, body: str) -> bytes:
@@ -142,9 +142,9 @@ if scarce == 'store_bytes' then
   local memory = redis.call('INFO', 'memory')
   total, limit = string.match(memory, 'used_memory:(%d+)'), string.match(memory, '%smaxmemory:(%d+)')
 end
-local largest = redis.call('ZRANGE', callers, -1, -1, 'WITHSCORES')
+local largest = redis.call('ZRANGE', callers, -1, -1)
 local held = redis.call('ZSCORE', callers, caller) or 0
-return {{largest[1] or '', largest[2] or 0, limit, total, redis.call('ZCARD', callers), held}}""",
+return {{largest[1] or '', limit, total, held}}""",
 )
 
 OLDEST = _script(

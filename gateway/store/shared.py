@@ -107,7 +107,6 @@ class SharedStore(FairStore, Generic[Operation]):
         self._following.spawn(self._follow(watcher))
 
     async def close(self) -> None:
-        self._evictions.flush()
         await self._following.close()
         self._problem = "The store is closed"
         if self._sender:

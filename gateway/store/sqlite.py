@@ -10,7 +10,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
-from gateway.shares.ledger import Standing
 from gateway.store.base import SESSION, CurrentLimits, Scarce, Stored, StoreError, full
 from gateway.store.fair import CANDIDATES, Holdings, Spare, Write
 from gateway.store.shared import (
@@ -29,7 +28,7 @@ POLL_SECONDS = 0.02
 SWEEP_SECONDS = 1
 SWEEP_ROWS = 500
 ROW_BYTES = 200
-"""Roughly what a record's row and indexes take, so that small records count towards a share too."""
+"""Roughly what a record's row and indexes take, so that small records count too."""
 PROBE_BYTES = 1 << 16
 
 _DISCARD = "DELETE FROM records WHERE session = ? AND name = ? AND NOT is_open"
@@ -155,12 +154,9 @@ class SqliteStore(SharedStore[_SqlOperation]):
     async def _holdings(self, scarce: Scarce, caller: str) -> Holdings:
         def work(db: Database) -> Holdings:
             own = db.execute(f"SELECT {scarce} FROM callers WHERE caller = ?", [encode(caller)]).fetchone()
-            callers = _number(db, "SELECT callers FROM caller_count") + (own is None)
-            query = f"SELECT caller, {scarce} FROM callers ORDER BY {scarce} DESC LIMIT 1"
-            largest, held = db.execute(query).fetchone() or (b"", 0)
-            limit = getattr(self._limits(), scarce)
-            standing = Standing(limit, _total(db, scarce), callers, own[0] if own else 0)
-            return Holdings(standing, decode(largest), held)
+            largest = db.execute(f"SELECT caller FROM callers ORDER BY {scarce} DESC LIMIT 1").fetchone()
+            limit, total = getattr(self._limits(), scarce), _total(db, scarce)
+            return Holdings(limit, total, own[0] if own else 0, decode(largest[0]) if largest else "")
 
         return await self._read(work)
 

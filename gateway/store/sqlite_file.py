@@ -45,6 +45,7 @@ _HINTS = (
         caller BLOB PRIMARY KEY, sessions INTEGER NOT NULL, store_bytes INTEGER NOT NULL) WITHOUT ROWID""",
     "CREATE INDEX IF NOT EXISTS callers_by_sessions ON callers (sessions)",
     "CREATE INDEX IF NOT EXISTS callers_by_bytes ON callers (store_bytes)",
+    # Only release b2d91ab reads this count, and it may share the file.
     "CREATE TABLE IF NOT EXISTS caller_count AS SELECT 0 AS callers",
     """CREATE TRIGGER IF NOT EXISTS holding_added AFTER INSERT ON holdings BEGIN
         INSERT INTO callers VALUES (new.caller, new.is_session, new.bytes) ON CONFLICT (caller) DO UPDATE

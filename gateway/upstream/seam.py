@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from gateway.protocol.errors import INTERNAL_ERROR, Error, error
 from gateway.protocol.jsonrpc import Fields, Notification, Response
-from gateway.shares.budget import UNCOUNTED, Account
+from gateway.quota import UNCOUNTED, Account
 
 
 class Caller(Struct, frozen=True, gc=False):
@@ -26,7 +26,7 @@ class Caller(Struct, frozen=True, gc=False):
     session: str = ""
     """The id of the legacy session that the request belongs to. It tells anonymous callers apart."""
     account: Account = UNCOUNTED
-    """Whose share the request counts towards."""
+    """Whose quotas the request counts towards."""
 
     forwarded: str = ""
     """A digest of its `forward_headers`, which tell apart the users behind one token. Empty without any."""

@@ -23,6 +23,7 @@ import uvloop
 from tests.bench import (
     calls,
     delay,
+    idle,
     launch,
     lifted,
     machine,
@@ -45,6 +46,7 @@ SECTIONS = {
     "mounts": mounts,
     "prompts": prompts,
     "streams": streams,
+    "idle": idle,
     "shapes": shapes,
     "launch": launch,
     "delay": delay,

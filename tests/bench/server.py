@@ -26,7 +26,7 @@ def text(value):
 
 
 FIXED = {"server/discover": encoded(CACHED | DISCOVERY), "tools/list": encoded(CACHED | {"tools": TOOLS})}
-DOCUMENTS = {mib: encoded(text(document(mib))) for mib in (1, 10)}
+DOCUMENTS = {mib: encoded(text(document(mib))) for mib in (1, 8, 10)}
 
 
 async def call(params):

@@ -183,14 +183,12 @@ async def test_a_session_with_too_many_calls_is_refused_until_one_ends(transport
 
 
 @on_sockets
-async def test_the_limits_on_calls_and_sessions_count_every_transport(transport, server):
+async def test_the_limit_on_calls_counts_every_transport(transport, server):
     async with (
-        gateway_with(server, calls=1, sessions=2) as gateway,
+        gateway_with(server, calls=1) as gateway,
         connect(gateway.url) as other,
         joined(transport, gateway) as peer,
-        over(transport, gateway) as late,
     ):
-        assert "limits.sessions (2)" in (await late.initialize())["error"]["message"]
         other.call("work")
         request = await server.next("tools/call")
         assert "limits.calls (1)" in await peer.refusal(await peer.call())
@@ -198,6 +196,19 @@ async def test_the_limits_on_calls_and_sessions_count_every_transport(transport,
         assert (await other.delete()).status == 200
         await request.cancelled()
         assert "result" in await peer.ask("tools/list")
+        assert await peer.is_alive()
+
+
+@pytest.mark.parametrize("transport", ["http+sse", "websocket"])
+async def test_the_limit_on_sessions_counts_those_that_last_as_long_as_a_connection(transport, server):
+    async with (
+        gateway_with(server, sessions=2) as gateway,
+        joined("http+sse", gateway) as peer,
+        over(transport, gateway) as late,
+    ):
+        async with joined("websocket", gateway):
+            assert "limits.sessions (2)" in (await late.initialize())["error"]["message"]
+        await eventually(lambda: len(gateway.core.sessions) == 1, "the session to end")
         assert "result" in await late.initialize()
         assert await peer.is_alive() and await late.is_alive()
 

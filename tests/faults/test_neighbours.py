@@ -207,12 +207,11 @@ async def sessions_without_end(alice, server):
             await alice.post(json.dumps(hello).encode(), in_session=False)
 
     async def loop():
-        while '"error"' not in (end := await alice.post(json.dumps(initialize()).encode(), False)):
-            pass
-        return end
+        for _ in range(110):  # Together, past the 2,000 of small.toml.
+            end = await alice.post(json.dumps(initialize()).encode(), False)
+            assert '"error"' not in end or "store_bytes" in end or "maxmemory" in end
 
-    for end in await asyncio.gather(*(loop() for _ in range(20))):
-        assert "limits." in end or "maxmemory" in end
+    await asyncio.gather(*(loop() for _ in range(20)))
 
 
 async def floods_of_events(alice, server):

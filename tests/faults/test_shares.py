@@ -48,11 +48,6 @@ def serving(tmp_path, server):
     return serving
 
 
-async def refusal_of_session(url, headers):
-    async with Client(url, headers=headers) as client:
-        return (await client.post(initialize()).error())["message"]
-
-
 async def status_of(client):
     return (await client.request("ping")).status
 
@@ -69,12 +64,23 @@ async def test_the_oldest_idle_session_gives_way_and_a_busy_one_does_not(serving
         ]
         waiting, prompt = await ask(asked)
         call, request = running.call("manual"), await server.next("tools/call")
-        assert "limits.sessions" in await refusal_of_session(gateway.url, ALICE)
         async with connect(gateway.url, headers=BOB):
             assert [await status_of(each) for each in (idle, newest)] == [404, 200]
         await asked.accept(prompt, name="Ada")
         request.result(text("done"))
         assert [await waiting.result(), await call.result()] == [text("once"), text("done")]
+
+
+@pytest.mark.parametrize("kind", ["memory", "sqlite", "redis"])
+async def test_a_client_that_reconnects_without_delete_locks_out_neither_itself_nor_another(serving, kind):
+    async with serving("sessions = 4", kind) as [gateway], connect(gateway.url, headers=BOB) as earlier:
+        for _ in range(20):
+            async with Client(gateway.url, headers=ALICE) as looping:
+                assert await looping.post(initialize()).result()
+        async with connect(gateway.url, headers=ALICE) as alice, connect(gateway.url, headers=BOB) as later:
+            for client in (earlier, alice, later):
+                assert await client.call("plain", {"key": "k"}).result() == text("k")
+        await gateway.process.logged("Evicted idle sessions of user 'alice'")
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])
@@ -119,6 +125,48 @@ async def test_a_caller_who_has_all_the_connections_is_refused_and_another_is_no
             assert await bob.call("plain", {"key": "k"}).result() == text("k")
 
 
+async def test_a_caller_who_has_all_the_connections_can_still_answer_cancel_and_delete(serving, server):
+    async with serving("connections = 8") as [gateway], connect(gateway.url, headers=ALICE) as alice:
+        waiting, prompt = await ask(alice)
+        running, exchange = alice.call("manual"), await server.next("tools/call")
+
+        async def take_the_rest():
+            while (await alice.get()).status == 200:
+                pass
+            assert "limits.connections (8)" in (await alice.call("plain").error())["message"]
+
+        await take_the_rest()
+        assert (await alice.accept(prompt, name="Ada")).status == 202
+        assert await waiting.result() == text("once")
+        await take_the_rest()
+        assert (await alice.notify("notifications/cancelled", {"requestId": running.id})).status == 202
+        await exchange.cancelled()
+        await take_the_rest()
+        assert (await alice.delete()).status == 200
+
+
+async def test_a_callers_idle_connections_do_not_lock_it_out(serving):
+    async with serving("connections = 4") as [gateway], AsyncExitStack() as stack:
+        for _ in range(12):
+            alice = await stack.enter_async_context(connect(gateway.url, headers=ALICE))
+            assert await status_of(alice) == 200
+
+
+async def test_a_caller_who_has_all_the_bytes_can_still_give_a_large_answer(serving, server):
+    pad = "x" * 95_000
+    async with (
+        serving("message_bytes = 200_000, buffer_bytes = 400_000") as [gateway],
+        connect(gateway.url, headers=ALICE) as alice,
+    ):
+        waiting, prompt = await ask(alice)
+        for _ in range(2):
+            alice.call("manual", {"pad": pad})
+            await server.next("tools/call")
+        assert "limits.buffer_bytes" in (await alice.call("plain", {"pad": pad}).error())["message"]
+        assert (await alice.accept(prompt, name=pad)).status == 202
+        assert await waiting.result() == text("once")
+
+
 async def test_over_the_rate_a_model_reads_how_long_to_wait_in_both_eras(serving, server):
     async with (
         serving("calls_per_minute = 1") as [gateway],
@@ -143,11 +191,12 @@ async def test_invented_tokens_earn_no_share_and_another_address_does(serving):
 
     proxied = 'http.trusted_proxies = ["127.0.0.1"]\n'
     async with serving("sessions = 4", more=proxied) as [gateway], AsyncExitStack() as stack:
-        for number in range(4):
-            await stack.enter_async_context(connect(gateway.url, headers=visitor(number, "192.0.2.1")))
-        assert "limits.sessions" in await refusal_of_session(gateway.url, visitor("new", "192.0.2.1"))
-        async with connect(gateway.url, headers=visitor("new", "192.0.2.2")) as other:
-            assert await status_of(other) == 200
+        other, *invented = [
+            await stack.enter_async_context(connect(gateway.url, headers=visitor(number, address)))
+            for number, address in enumerate(["192.0.2.2", *["192.0.2.1"] * 5])
+        ]
+        assert [await status_of(each) for each in invented] == [404, 404, 200, 200, 200]
+        assert await status_of(other) == 200
 
 
 async def test_results_past_the_budget_wait_their_turn_and_all_arrive(serving, server):
@@ -199,7 +248,7 @@ async def test_in_forward_mode_a_token_that_the_server_proves_earns_a_share(serv
 
 LARGE = text("x" * 8_000_000)
 """More than a connection's buffers take from a client that does not read."""
-TIGHT = "message_bytes = 9_000_000, buffer_bytes = 36_000_000, client_seconds = 600"
+TIGHT = "message_bytes = 9_000_000, buffer_bytes = 45_000_000, client_seconds = 600"
 
 
 def with_small_buffer(address):
@@ -211,7 +260,7 @@ def with_small_buffer(address):
 
 @asynccontextmanager
 async def leaving_results_unread(gateway, server, kind):
-    """Bob asks for eight large results, which is twice the budget, and reads none."""
+    """Bob asks for eight large results, which is more than the budget, and reads none."""
     posts = []
     async with AsyncExitStack() as stack:
         if kind in ("http+sse", "websocket"):
@@ -245,19 +294,16 @@ async def leaving_results_unread(gateway, server, kind):
 
 
 @pytest.mark.parametrize("kind", ["application/json", "text/event-stream", "http+sse", "websocket"])
-async def test_a_caller_who_leaves_results_unread_gives_way_to_one_within_its_share(serving, server, kind):
+async def test_a_caller_who_leaves_results_unread_does_not_keep_out_another(serving, server, kind):
     async with (
         serving(TIGHT, more=f'listen_ws = "127.0.0.1:0"\n{TOKENS}') as [gateway],
         connect(gateway.url, headers=ALICE) as alice,
     ):
         await gateway.process.logged("listening on ws")
         async with leaving_results_unread(gateway, server, kind):
-            calls = [alice.call("manual") for _ in range(2)]
-            for exchange in [await server.next("tools/call") for _ in calls]:
-                exchange.result(LARGE)
             assert await alice.call("plain", {"key": "k", "pad": "x" * 500_000}).result() == text("k")
-            assert [await call.result() == LARGE for call in calls] == [True, True]
-            await gateway.process.logged(
-                "its room in limits.buffer_bytes (user 'bob', connected from 127.0.0.1)"
-            )
-            assert "(user 'alice'" not in gateway.process.log
+            for _ in range(2):
+                call = alice.call("manual")
+                (await server.next("tools/call")).result(LARGE)
+                assert await call.result() == LARGE
+            assert "Cut off" not in gateway.process.log

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from gateway.front.responder import Outgoing, error_in_place_of
-from gateway.shares.budget import SMALL_BYTES, Account, Hold
+from gateway.quota import SMALL_BYTES, Account, Hold
 from gateway.upstream.seam import Challenge
 
 

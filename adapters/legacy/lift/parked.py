@@ -13,7 +13,7 @@ from gateway.background import BackgroundTasks, Usage, is_set_within
 from gateway.protocol.envelope import MRTR_FIELDS
 from gateway.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, fields, load
-from gateway.shares.budget import SMALL_BYTES, Hold
+from gateway.quota import Hold
 from gateway.upstream.seam import Caller, Notify, NotSent, OutcomeUnknown, Request, UpstreamFault
 
 HANDLE_PREFIX = "eragate-lift."
@@ -81,7 +81,7 @@ class ParkedCalls:
     async def begin(self, call: LiftedCall) -> Response:
         account, size = call.request.caller.account, sum(map(len, call.request.params.values()))
         hold = Hold(account)  # The call keeps its arguments after their request has gone.
-        if size >= SMALL_BYTES and not hold.cover(size):
+        if not hold.cover(size):
             raise NoRoom(INTERNAL_ERROR, f"{account.budget.refusal}; the call was not run")
         task = self._tasks.spawn(self._run(call))
         task.add_done_callback(lambda _: hold.release())

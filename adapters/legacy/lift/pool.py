@@ -14,7 +14,7 @@ from gateway.background import BackgroundTasks
 from gateway.protocol.envelope import CLIENT_CAPABILITIES, MRTR_METHODS
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Message
-from gateway.shares.ledger import Ledger
+from gateway.quota import Quota
 from gateway.upstream.context import owner_of
 from gateway.upstream.seam import NotSent, Request
 
@@ -36,7 +36,7 @@ class _Loan:
     """The listens of this audience may hear of its changes."""
     users: int = 0
     account: str = ""
-    """Whose share the session counts towards while it has users: that of the first."""
+    """Whose quota the session counts towards while it has users: that of the first."""
     is_taken: bool = False
     """A call that can be asked is running. A question may name no call, so there is one at a time."""
 
@@ -56,7 +56,7 @@ class SessionPool:
         self._by_key: dict[Hashable, list[LiftedSession]] = {}
         self._idle: dict[LiftedSession, asyncio.TimerHandle] = {}
         """The sessions without users, the longest idle first, and the timer that ends each."""
-        self._shares = Ledger()
+        self._quota = Quota()
         self._watchers: dict[Hashable, list[Watcher]] = {}
         self._idle_seconds = idle_seconds
         self._endings = BackgroundTasks()
@@ -71,12 +71,12 @@ class SessionPool:
         key = audience, bytes(request.meta.get(CLIENT_CAPABILITIES, b""))
         session = None if must_be_new else self._free(key, is_call)
         if session is None or session in self._idle:
-            self._check_share(caller.account.name)
+            self._check_quota(caller.account.name)
         session = session or self._open(request, _Loan(key, audience))
         loan, takes = self._loans[session], is_call and session.can_ask
         if not loan.users:
             loan.account = caller.account.name
-            self._shares.add(loan.account, 1)
+            self._quota.add(loan.account, 1)
         loan.users += 1
         loan.is_taken |= takes
         if timer := self._idle.pop(session, None):
@@ -88,7 +88,7 @@ class SessionPool:
             loan.is_taken &= not takes
             session.is_spent |= owner is None
             if not loan.users:
-                self._shares.add(loan.account, -1)
+                self._quota.add(loan.account, -1)
                 self._rest(session)
 
     @contextmanager
@@ -124,9 +124,9 @@ class SessionPool:
                 return session
         return None
 
-    def _check_share(self, account: str) -> None:
-        """The last fifth of the pool is the margin for callers who are within their share."""
-        if not self._shares.admits(account, 1, self._most - self._most // 5):
+    def _check_quota(self, account: str) -> None:
+        """Callers together may pass a limit by a quarter, so the limit is four fifths of the pool."""
+        if not self._quota.admits(account, 1, self._most - self._most // 5):
             raise NoRoom(
                 INTERNAL_ERROR,
                 f"The caller's share of the {self._most} sessions at the legacy server is in use",

@@ -8,8 +8,8 @@ from typing import Protocol
 from aiohttp import ClientResponse
 
 from gateway.protocol import sse
+from gateway.quota import UNCOUNTED, Account
 from gateway.settings.models import CannotRun, Limits, UpstreamSettings
-from gateway.shares.budget import UNCOUNTED, Account
 from gateway.upstream.connection import Connection
 from gateway.upstream.identity import RenewableToken
 from gateway.upstream.replies import ReplyReader

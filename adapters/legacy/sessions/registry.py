@@ -17,10 +17,10 @@ from adapters.legacy.sessions.runtime import Runtime
 from adapters.legacy.sessions.session import TOUCH_SHARE, Backend, Backends, Ending, Session, lifetime
 from gateway.background import BackgroundTasks, Usage, is_set_within, until
 from gateway.front.auth.subjects import subject_of
-from gateway.front.failures import EXPECTED_FAILURES, SESSIONS_ADVICE, internal
+from gateway.front.failures import EXPECTED_FAILURES, internal
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import encode
-from gateway.shares.ledger import Ledger
+from gateway.quota import Hold, Quota
 from gateway.store.base import SESSION, BadRecord, Store, Stored, StoreError, read_record
 from gateway.upstream.seam import Caller
 
@@ -54,7 +54,8 @@ class Sessions:
         self.mailboxes: dict[str, Callable[[bytes], object]] = {}
         """By id, the receivers of messages that other processes forward to a connection or call here."""
         self._known: OrderedDict[str, Session] = OrderedDict()
-        self._shares = Ledger()
+        self._unstored = Quota()
+        """The sessions that last as long as a connection. The store limits the others."""
         self._loading: dict[str, asyncio.Task[Session | None]] = {}
         self._heard_while_loading: set[str] = set()
         self._stale: set[str] = set()
@@ -129,18 +130,10 @@ class Sessions:
         return self._usages[mount, backend]
 
     def check_room(self, caller: Caller, stored: bool) -> None:
-        """Raise `RpcError` at `limits.sessions`, unless the caller is within its share or room is made."""
+        """Raise `RpcError` past `limits.sessions`. For a stored session, the store makes room or refuses."""
         limit = self.runtime.settings().limits.sessions
-        if len(self._known) >= limit:
-            oldest = next(iter(self._known.values()))
-            standing = self._shares.standing(caller.account.name, limit)
-            if oldest.is_shared and not (oldest.calls or oldest.streams):
-                self._let_go(oldest)
-            elif not (standing.is_within_share(1) if stored else standing.admits(1)):
-                raise RpcError(
-                    INTERNAL_ERROR,
-                    f"There are as many sessions as limits.sessions ({limit}). {SESSIONS_ADVICE}",
-                )
+        if not (stored or self._unstored.admits(caller.account.name, 1, limit)):
+            raise RpcError(INTERNAL_ERROR, f"There are as many sessions as limits.sessions ({limit})")
 
     async def create(self, record: SessionRecord, caller: Caller, stored: bool) -> Session:
         """Register a session after its handshake. If it cannot be kept, it ends, and its server is told."""
@@ -155,11 +148,13 @@ class Sessions:
                 )
                 session.revision = 1
             else:
+                session.hold = Hold(caller.account)
+                self._unstored.add(caller.account.name, 1)
                 session.count_in_budget(record)
         except BaseException:
             self.end(session, "closed")
             raise
-        self._keep(session, caller)
+        self._keep(session)
         return session
 
     def known(self, public: str, caller: Caller) -> Session | None:
@@ -223,18 +218,22 @@ class Sessions:
         self.backends(session.record.mount).session_ended(session.caller)
         self._let_go(session)
 
-    def _keep(self, session: Session, caller: Caller) -> None:
-        self._known[session.id], session.account_name = session, caller.account.name
-        self._shares.add(session.account_name, 1)
+    def _keep(self, session: Session) -> None:
+        if len(self._known) >= session.limits.sessions:
+            oldest = next(iter(self._known.values()))
+            if oldest.is_shared and not (oldest.calls or oldest.streams):
+                self._let_go(oldest)
+        self._known[session.id] = session
 
     def _let_go(self, session: Session) -> None:
         """Forget this process's copy of a session. In a shared store, the session itself may live on."""
         session.ended = True
         session.wake()
         if session.hold:
+            self._unstored.add(session.hold.account.name, -1)
             session.hold.release()
-        if self._known.pop(session.id, None):
-            self._shares.add(session.account_name, -1)
+            session.hold = None
+        self._known.pop(session.id, None)
         self._stale.discard(session.id)
         self._evicted.discard(session.id)
         self.usage(session.record.mount, session.record.backend).leave()
@@ -327,10 +326,9 @@ class Sessions:
             del self._loading[id]
         if stored is None:
             return None
-        self.check_room(caller, stored=True)
         session = self._adopt(id, read_record(stored, SessionRecord), stored.revision)
         session.touched = float("-inf")
-        self._keep(session, caller)
+        self._keep(session)
         return session
 
     def _adopt(self, id: str, record: SessionRecord, revision: int) -> Session:

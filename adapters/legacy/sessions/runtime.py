@@ -8,8 +8,7 @@ from adapters.legacy.settings import LegacySettings
 from gateway.background import BackgroundTasks
 from gateway.front.failures import EXPECTED_FAILURES, explain, is_reported
 from gateway.protocol.jsonrpc import Response
-from gateway.shares.budget import Hold
-from gateway.shares.ledger import Ledger
+from gateway.quota import Hold, Quota
 from gateway.telemetry.report import Observer, RefusalObserver, RefusalReport
 from gateway.upstream.seam import Caller
 
@@ -22,11 +21,9 @@ class Runtime:
         self.observe = observe
         self.refused: RefusalObserver = lambda _: None
         self.loop = asyncio.get_running_loop()
-        self.calls: dict[CallDriver, str] = {}
-        """The open calls, and the caller whose share each counts towards."""
-        self.call_shares = Ledger()
-        self.argument_holds: dict[CallDriver, Hold] = {}
-        """Room in the budget for large arguments, which a call may keep after its request has gone."""
+        self.calls: dict[CallDriver, Hold] = {}
+        """The open calls, each with the room for its arguments, which may outlast its request."""
+        self.call_quota = Quota()
         self.streaming: set[str] = set()
         """The ids of the sessions that hold a stream of their own open here."""
         self.is_draining = False

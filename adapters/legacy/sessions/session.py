@@ -20,7 +20,7 @@ from gateway.front.auth.subjects import is_same_user, names_a_user, subject_of
 from gateway.protocol.envelope import TRACE_KEYS
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Fields, Id, Message, Response, encode, load
-from gateway.shares.budget import SMALL_BYTES, Hold
+from gateway.quota import Hold
 from gateway.store.base import SESSION, Store, StoreError, read_record
 from gateway.telemetry.report import CallReport, Client, Outcome
 from gateway.upstream.seam import Caller
@@ -34,7 +34,7 @@ Ending = Literal["closed", "evicted", "expired", "gone", "lost", "shut out"]
 """Why a session ended.
 
 - `closed`: DELETE, a hang-up, a handshake that failed, or the stop of the only process that knows it
-- `evicted`: it was idle, and another caller needed its room
+- `evicted`: it was idle, and the store needed its room
 - `expired`: it was idle for `limits.session_idle_seconds`
 - `gone`: the store no longer has it
 - `lost`: its server no longer has it, or has itself gone
@@ -123,7 +123,7 @@ class Session:
     __slots__ = (
         *("runtime", "loop", "store", "id", "record", "revision", "client", "features", "envelope", "caller"),
         *("is_refused", "is_shared", "calls", "stream", "streams", "used", "touched", "ended"),
-        *("held_answers", "hold", "account_name", "_owner", "_changed"),
+        *("held_answers", "hold", "_owner", "_changed"),
     )  # fmt: skip
 
     def __init__(
@@ -145,9 +145,7 @@ class Session:
         self.is_refused = False
         """The server has answered those credentials with 401."""
         self.hold: Hold | None = None
-        """The room that a large record takes in the budget, if the session has no store."""
-        self.account_name = ""
-        """The caller whose share of this process's sessions it counts towards."""
+        """If the session has no store: whose quota it counts towards, and the room that its record takes."""
         self.calls: dict[str, CallDriver] = {}
         self.held_answers = 0
         """Answers that wait here for the store to come back."""
@@ -224,8 +222,7 @@ class Session:
     async def change(self, edit: Callable[[SessionRecord], SessionRecord]) -> None:
         while not self.ended:
             record, revision = edit(self.record), self.revision
-            if self.store is None:
-                self.count_in_budget(record)
+            self.count_in_budget(record)
             if self.store is None or await self.store.save(
                 self.id, SESSION, revision, encode(record), self.lifetime, caller=self.caller.account.name
             ):
@@ -235,11 +232,9 @@ class Session:
 
     def count_in_budget(self, record: SessionRecord) -> None:
         """Count a large record in the budget. Without a store, `limits.store_bytes` does not bound it."""
-        if (size := len(encode(record))) >= SMALL_BYTES:
-            self.hold = self.hold or Hold(self.caller.account)
-            if not self.hold.cover(size):
-                raise RpcError(INTERNAL_ERROR, self.caller.account.budget.refusal)
         if self.hold:
+            if not self.hold.cover(size := len(encode(record))):
+                raise RpcError(INTERNAL_ERROR, self.caller.account.budget.refusal)
             self.hold.shrink(size)
 
     async def update(self, **values: Any) -> None:
@@ -317,8 +312,8 @@ class Session:
 
     def _register(self, call: CallDriver) -> CallDriver:
         self.calls[call.name] = call
-        self.runtime.calls[call] = caller = self.caller.account.name
-        self.runtime.call_shares.add(caller, 1)
+        self.runtime.calls[call] = hold = Hold(self.caller.account)
+        self.runtime.call_quota.add(hold.account.name, 1)
         return call
 
     # What the drivers of those calls need: `CallHost`.
@@ -370,10 +365,9 @@ class Session:
 
     def release(self, call: Call) -> None:
         if self.calls.get(call.name) is call:
-            runtime, driver = self.runtime, self.calls.pop(call.name)
-            runtime.call_shares.add(runtime.calls.pop(driver), -1)
-            if driver in runtime.argument_holds:
-                runtime.argument_holds.pop(driver).release()
+            hold = self.runtime.calls.pop(self.calls.pop(call.name))
+            self.runtime.call_quota.add(hold.account.name, -1)
+            hold.release()
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         return self.runtime.spawn(work)

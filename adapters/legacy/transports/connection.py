@@ -20,7 +20,6 @@ from gateway.protocol.envelope import MODERN_VERSION
 from gateway.protocol.errors import INVALID_REQUEST, METHOD_NOT_FOUND, RpcError
 from gateway.protocol.jsonrpc import Id, Message, Response, encode_response
 from gateway.protocol.reading import Malformed, decode, is_batch
-from gateway.shares.budget import SMALL_BYTES
 from gateway.upstream.seam import Caller, Challenge
 
 Write = Callable[[bytes], Awaitable[None]]
@@ -162,9 +161,7 @@ class ClientConnection:
             self._writes -= 1
 
     async def finish(self, response: Outgoing | None) -> None:
-        if response and len(response[1]) >= SMALL_BYTES:
-            response = None, within_budget(response[1], self.caller.account)
-        await self.send([response] if response else [])
+        await self.send([(None, within_budget(response[1], self.caller.account))] if response else [])
 
     def challenge(self, challenge: Challenge) -> bool:
         return False

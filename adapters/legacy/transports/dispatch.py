@@ -17,8 +17,8 @@ from gateway.large_messages import read_message
 from gateway.protocol.errors import INVALID_REQUEST, RpcError
 from gateway.protocol.jsonrpc import Id, Message, Response, encode_response, fields
 from gateway.protocol.reading import Malformed, decode, split
+from gateway.quota import SMALL_BYTES, Hold
 from gateway.settings.models import Limits
-from gateway.shares.budget import SMALL_BYTES
 from gateway.telemetry.causes import cause_of
 from gateway.telemetry.report import CallReport, Client
 from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown
@@ -71,11 +71,7 @@ async def request(
         refusal = response_for(RpcError(INVALID_REQUEST, "This session is already initialized"))
     elif len(session.calls) >= limits.session_calls and method != "ping":
         refusal = internal(f"Too many calls at once: limits.session_calls ({limits.session_calls})")
-    elif (
-        len(runtime.calls) >= limits.calls
-        and method != "ping"
-        and not runtime.call_shares.admits(account.name, 1, limits.calls)
-    ):
+    elif method != "ping" and not runtime.call_quota.admits(account.name, 1, limits.calls):
         refusal = internal(f"Too many calls at once: limits.calls ({limits.calls})")
     elif (
         limits.calls_per_minute
@@ -86,9 +82,9 @@ async def request(
         refusal.cause = too_soon[0]
     elif size < SMALL_BYTES:
         return session.start_call(id, method, params, caller, channel)
-    elif hold := account.hold_for_call(size):
+    elif (hold := Hold(account)).cover(size):
         call = session.start_call(id, method, params, caller, channel)
-        runtime.argument_holds[call] = hold
+        runtime.calls[call].take_over(hold)
         return call
     else:
         refusal = internal(f"{account.budget.refusal}; the call was not run")

@@ -23,7 +23,7 @@ from gateway.large_messages import read_message
 from gateway.protocol import sse
 from gateway.protocol.jsonrpc import Message, encode, load
 from gateway.protocol.reading import Malformed, decode, is_batch
-from gateway.shares.ledger import Ledger
+from gateway.quota import Quota
 from gateway.store.base import StoreError
 from gateway.upstream.seam import Caller
 
@@ -45,11 +45,11 @@ class HttpSse:
         self._runtime = sessions.runtime
         self._front = front
         self._clients: dict[str, ClientConnection] = {}
-        self._shares = Ledger()
+        self._quota = Quota()
 
     async def get(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         runtime, sessions = self._runtime, self._sessions
-        if not self._shares.admits(caller.account.name, 1, limit := runtime.settings().limits.sessions):
+        if not self._quota.admits(caller.account.name, 1, limit := runtime.settings().limits.sessions):
             raise Refusal(503, f"There are as many sessions as limits.sessions ({limit})")
         await dispatch.challenge_early(sessions, caller, TRANSPORT)
         stream = EventStream(request, runtime.settings().limits.client_seconds)
@@ -58,7 +58,7 @@ class HttpSse:
             sessions, TRANSPORT, caller, lambda data: stream.write(sse.frame(data)), ended.set
         )
         self._clients[id] = client
-        self._shares.add(caller.account.name, 1)
+        self._quota.add(caller.account.name, 1)
         sessions.mailboxes[id] = lambda data: runtime.spawn(_deliver(client, _unpack(data)))
         try:
             revision = await self._publish(id, client, 0)
@@ -74,7 +74,7 @@ class HttpSse:
             return stream.response
         finally:
             del self._clients[id], sessions.mailboxes[id]
-            self._shares.add(caller.account.name, -1)
+            self._quota.add(caller.account.name, -1)
             client.close()
             if sessions.store.shared:
                 runtime.spawn(sessions.store.drop(id))

@@ -51,7 +51,7 @@ class StreamableHttp:
         limits, headers = self._runtime.settings().limits, request.headers
         has_session = SESSION_HEADER in headers
         try:
-            body = await read_body(request, limits, skim=has_session, reserve=has_session)
+            body = await read_body(request, limits, skim=has_session)
             if is_batch(body):
                 return await self._post_batch(request, caller, body)
             if has_session and len(body) > HANDSHAKE_BYTES:

@@ -22,13 +22,12 @@ from adapters.legacy.transports import dispatch
 from adapters.legacy.transports.connection import ClientConnection
 from adapters.legacy.transports.websocket_limits import CLOSE_SECONDS, LimitedConnection
 from gateway.front.auth.sites import MCP_PATH, mount_path, public_base
-from gateway.front.delivery import Delivery, cut_off
+from gateway.front.connections import cut_off
 from gateway.front.http import Refusal, challenge_response
 from gateway.front.server import Front, warn_if_exposed
 from gateway.front.tls import renewing
 from gateway.protocol.reading import too_large
 from gateway.settings.models import Address, CannotRun
-from gateway.shares.budget import SMALL_BYTES
 from gateway.telemetry.refusals import http_refusal
 from gateway.upstream.seam import Caller, Challenge
 
@@ -136,8 +135,6 @@ class WebSockets:
         runtime, caller = self._sessions.runtime, self._callers.pop(connection)
 
         async def write(message: bytes) -> None:
-            is_large = len(message) >= SMALL_BYTES
-            delivery = Delivery(caller.account.hold(), connection.transport) if is_large else None
             try:
                 async with asyncio.timeout(runtime.settings().limits.client_seconds):
                     await connection.send(message, text=True)
@@ -145,9 +142,6 @@ class WebSockets:
                 return
             except TimeoutError:
                 cut_off(connection.transport, caller.account)
-            finally:
-                if delivery:
-                    delivery.end()
 
         def end_with_token() -> None:
             runtime.spawn(connection.close(CloseCode.POLICY_VIOLATION, _NO_LONGER_VALID))
@@ -161,10 +155,10 @@ class WebSockets:
         client: ClientConnection = ClientConnection(
             self._sessions, TRANSPORT, caller, write, hang_up, ends_if_refused=True
         )
+        connection.hold.keep()  # Messages that have arrived are still served after a hang-up.
         try:
             with (
                 suppress(ConnectionClosed),
-                connection.hold,
                 self._admissions.watching(lambda: caller, end_with_token),
             ):
                 while True:
@@ -178,6 +172,7 @@ class WebSockets:
                 await connection.close(CloseCode.POLICY_VIOLATION, _NO_LONGER_VALID)
         finally:
             client.close()
+            connection.hold.release()
 
     async def _take(self, client: ClientConnection, frame: bytes) -> None:
         await self._admissions.check(client.caller)

@@ -3,15 +3,15 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 from websockets.asyncio.server import ServerConnection
 from websockets.frames import DATA_OPCODES, CloseCode, Frame, Opcode
 from websockets.protocol import Event
 
-from gateway.front.connections import HEAD_BYTES, OpenConnections
-from gateway.front.delivery import cut_off
-from gateway.shares.budget import SMALL_BYTES, UNCOUNTED, Account, Hold
+from gateway.front.connections import HEAD_BYTES, OpenConnections, cut_off
+from gateway.quota import UNCOUNTED, Account, Hold
 
 CLOSE_SECONDS = 1
 FRAME_BYTES = 200
@@ -80,6 +80,9 @@ class LimitedConnection(ServerConnection):
                 return
             if event.fin:
                 self._messages.append(0)
+            # The library's parser keeps its last frame until the next one comes.
+            parsed, event = event, copy(event)
+            parsed.data = b""
         elif isinstance(event, Frame) and event.opcode is Opcode.PING:
             # The library writes a pong however full the buffer is.
             self._unread_pongs = self._unread_pongs + 1 if self.paused else 0
@@ -88,8 +91,7 @@ class LimitedConnection(ServerConnection):
         super().process_event(event)
 
     def _counted_bytes(self) -> int:
-        size = self._queued_bytes + len(self.protocol.reader.buffer)
-        return size if size >= SMALL_BYTES else 0
+        return self._queued_bytes + len(self.protocol.reader.buffer)
 
     def _find_room(self) -> bool:
         if not self._is_refused and not self.hold.cover(self._counted_bytes()):

@@ -74,8 +74,10 @@ async def test_sessions_that_pile_up_are_capped_and_the_open_ones_live_on():
         connect(client.url) as second,
         Client(client.url) as third,
     ):
+        for each in (client, second):
+            await each.get()
         refusal = await third.request("initialize", {"protocolVersion": third.version}).error()
-        assert "limits.sessions (2)" in refusal["message"]
+        assert "limits.sessions = 2" in refusal["message"]
         assert await client.request("ping").result() == {}
         await second.delete()
         await third.initialize()

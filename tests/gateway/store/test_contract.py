@@ -137,7 +137,9 @@ async def test_a_full_store_refuses_growth_and_keeps_what_it_has(start, location
     store, half = await start(location, store_bytes=1_000_000), b"x" * 500_000
     await store.save("s", "a", 0, b"v", LONG, [(1, half)])
     refused, beside = await asyncio.gather(
-        store.save("s", "a", 1, half, LONG), store.save("s", "b", 0, b"v", LONG), return_exceptions=True
+        store.save("s", "a", 1, half, LONG, [(2, b"e")]),
+        store.save("s", "b", 0, b"v", LONG),
+        return_exceptions=True,
     )
     assert ("limits.store_bytes" in str(refused), beside) == (True, True)
     assert (await store.load("s", "a")).value == b"v"

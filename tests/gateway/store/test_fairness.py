@@ -2,7 +2,9 @@
 
 import gc
 import sqlite3
+from collections import Counter
 from contextlib import closing
+from random import Random
 
 import pytest
 
@@ -51,22 +53,64 @@ async def test_the_oldest_idle_sessions_of_the_largest_caller_make_room_even_aft
 ):
     store = await evicting(sessions=8)
     await store.save("carol", SESSION, 0, b"v", LONG, caller="carol")
-    assert await fill(lambda n: store.save(f"a{n}", SESSION, 0, b"v", LONG + n, caller="alice")) == 7
+    for number in range(7):
+        await store.save(f"a{number}", SESSION, 0, b"v", LONG + number, caller="alice")
     if location:
         store = await evicting(sessions=8)
     store.busy.add("a0")
-    assert await fill(lambda n: store.save(f"b{n}", SESSION, 0, b"v", LONG, caller="bob")) == 2
+    for number in range(2):
+        assert await store.save(f"b{number}", SESSION, 0, b"v", LONG, caller="bob")
     assert [name for name in ("carol", "a0", "a1", "a2", "a3") if await gone(store, name)] == ["a1", "a2"]
 
 
 @every_store
-async def test_the_first_eviction_is_logged_and_its_repeats_are_summed_up(evicting, caplog):
+async def test_the_largest_caller_also_gives_way_to_itself_and_the_log_names_it(evicting, caplog):
     store = await evicting(sessions=8)
-    await fill(lambda n: store.save(f"a{n}", SESSION, 0, b"v", LONG + n, caller="principal:alice"))
-    assert await fill(lambda n: store.save(f"b{n}", SESSION, 0, b"v", LONG, caller="bob")) == 4
-    await store.close()
-    line = "The store is full (limits.sessions = 8). Evicted idle sessions of user 'alice':"
-    assert caplog.messages == [f"{line} 1", f"{line} 3 more within 60 s"]
+    await store.save("bob", SESSION, 0, b"v", LONG, caller="bob")
+    for number in range(9):
+        assert await store.save(f"a{number}", SESSION, 0, b"v", LONG + number, caller="principal:alice")
+    assert [name for name in ("bob", "a0", "a1", "a2") if await gone(store, name)] == ["a0", "a1"]
+    assert "The store is full (limits.sessions = 8). Evicted idle sessions of user 'alice'" in caplog.text
+
+
+@every_store
+async def test_beside_a_caller_whose_sessions_are_all_busy_another_gets_a_fifth_and_reuses_it(evicting):
+    store = await evicting(sessions=10)
+    store.busy.update(f"a{number}" for number in range(10))
+    assert await fill(lambda n: store.save(f"a{n}", SESSION, 0, b"v", LONG, caller="alice")) == 10
+    for number in range(4):
+        assert await store.save(f"b{number}", SESSION, 0, b"v", LONG + number, caller="bob")
+    assert [await gone(store, f"b{number}") for number in range(4)] == [True, True, False, False]
+
+
+@every_store
+@pytest.mark.parametrize("owner", ["alice", "bob"])
+@pytest.mark.parametrize("is_named", [True, False])
+async def test_a_store_full_of_questions_still_takes_an_answer(evicting, owner, is_named):
+    store = await evicting()
+    await store.save("b", "asking", 0, b"question", LONG, is_open=True, caller=owner)
+    await fill(lambda n: store.save("a", f"c{n}", 0, PIECE, LONG, is_open=True, caller="alice"))
+    assert await store.save("b", "asking", 1, PIECE, LONG, is_open=True, caller=owner if is_named else "")
+
+
+async def test_the_memory_store_evicts_from_the_largest_holder_after_any_history(start):
+    random, store, owners = Random(1), await start(None, sessions=40), {}
+
+    async def evict(session):
+        held = Counter(owners.values())
+        assert held[owners.pop(session)] == max(held.values())
+        await store.drop(session)
+        return True
+
+    store.listener.evict = evict
+    for number in range(2000):
+        who = str(random.randrange(9))
+        assert await store.save(str(number), SESSION, 0, b"v", LONG, caller=who)
+        owners[str(number)] = who
+        if random.random() < 0.3:
+            del owners[ended := random.choice(list(owners))]
+            await store.drop(ended)
+    assert len(owners) <= 40
 
 
 @every_store
