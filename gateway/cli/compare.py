@@ -214,7 +214,7 @@ async def _target(stack: AsyncExitStack, url: str | None, options: ArmOptions) -
     headers = _headers(options.token_env, options.header_env)
     if url is None:
         return ArmTarget("the notes handler", await _fresh_notes(stack), options.version, headers)
-    if "Authorization" not in headers and (signed_in := await stored_authorization(url)):
+    if "Authorization" not in headers and (signed_in := await stored_authorization(url, headers)):
         headers["Authorization"] = signed_in
     # A URL's query may hold a key, and reports are passed around.
     SECRETS.note_written([("", url)])

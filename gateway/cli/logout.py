@@ -12,9 +12,12 @@ from gateway.login.record import SignInFailed
 @click.command("logout", short_help="Forget the sign-in to a server.")
 @click.argument("url")
 @click.option("--config", metavar="FILE", type=Path, help="TOML settings with an upstream at this URL.")
-def command(url: str, config: Path | None) -> None:
+@flags.header
+@flags.header_env
+def command(url: str, config: Path | None, header: tuple[str, ...], header_env: tuple[str, ...]) -> None:
     """Forget the sign-in to the server at URL, and ask its issuer to revoke it."""
-    keeper = SignInKeeper(flags.upstream_at(url, config, {}))
+    headers = flags.read_headers(header, header_env)
+    keeper = SignInKeeper(flags.with_headers(flags.upstream_at(url, config, {}), headers))
     if not keeper.file.path.exists():
         return click.echo("There is no sign-in for this URL.")
     try:

@@ -35,6 +35,6 @@ def for_check(upstream: UpstreamSettings, caller: Caller) -> UpstreamSettings:
     return personal if sign_in and sign_in.authorization else upstream
 
 
-async def stored_authorization(url: str) -> str | None:
+async def stored_authorization(url: str, headers: dict[str, str]) -> str | None:
     """The `Authorization` header of the sign-in to a URL, if there is one."""
-    return await sign_in_for(UpstreamSettings(url=url)).lasting_authorization()
+    return await sign_in_for(UpstreamSettings(url=url, headers=headers)).lasting_authorization()

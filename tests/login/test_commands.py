@@ -189,6 +189,8 @@ def test_an_unreadable_record_is_named_and_kept_until_logout(desktop, content, c
         (["login", "http://127.0.0.1:9", "--client-credentials"], "needs client_id"),
         (["login", "http://127.0.0.1:9", "--redirect-url", "http://127.0.0.1/back"], "loopback URL"),
         (["stdio", "--header", "Authorization:${NOT_SET}"], "variable NOT_SET is not set"),
+        (["login", "http://127.0.0.1:9", "--param", "audience"], "NAME=VALUE"),
+        (["login", "http://127.0.0.1:9", "--param", "resource=x"], "resource names the resource"),
     ],
 )
 def test_a_mistaken_flag_is_named(desktop, arguments, complaint):

@@ -17,6 +17,7 @@ from gateway.upstream.identity import Renewal
 from gateway.upstream.rejections import Rejection
 from gateway.upstream.seam import NotSent
 from tests.gateway.front.authority import serving
+from tests.support.processes import ERAGATE, run
 
 MACHINE = {"client_id": "m", "client_secret_env": "SECRET", "client_credentials": True}
 PASS = {"X-Access": "let-me-in"}
@@ -255,3 +256,20 @@ async def test_an_expired_token_that_cannot_be_refreshed_asks_for_a_sign_in(prov
     signed_in.reread()
     with pytest.raises(NotSent, match=r"has expired.*eragate login"):
         await signed_in.renew_if_expired()
+
+
+async def test_the_flags_of_login_and_stdio_reach_the_sign_in(provider, desktop, launch):
+    provider.is_guarded = provider.refuses_resource = True
+    provider.resource["resource"] = "api://1234"
+    provider.metadata |= {"issuer": f"{provider.issuer}/tenant", "code_challenge_methods_supported": None}
+    header = "--header", "x-access: let-me-in"
+    flags = "--assume-pkce", "--any-issuer", "--allow-http", "--resource=api://1234"
+    params = "--param", "resource=", "--param", "audience=a=b"
+    login = asyncio.create_task(run(ERAGATE, "login", provider.url, *header, *flags, *params))
+    await desktop.visit(await desktop.tab())
+    assert (await login)[0] == 0
+
+    # This server refuses every token, so stdio signs in again, with the flags that were remembered.
+    await launch(provider.url, *header)
+    await desktop.tab(2)
+    assert [URL(tab).query["audience"] for tab in desktop.tabs] == ["a=b", "a=b"]
