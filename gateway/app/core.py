@@ -14,7 +14,8 @@ from gateway.app.adapter import Host, installed
 from gateway.app.generation import Generation, OpenServers
 from gateway.app.mounts.server import Process
 from gateway.app.tracing.opening import open_taps
-from gateway.ask.desk import QuestionDesk
+from gateway.ask.open_questions import OpenQuestions
+from gateway.ask.page import page_routes
 from gateway.migration.history import History
 from gateway.migration.keeper import HistoryKeeper
 from gateway.settings.models import Settings
@@ -66,7 +67,7 @@ class Core:
         self.observers: list[Observer] = [call_logger(settings.log)]
         self.taps = open_taps(settings.log)
         self.store = store = open_store(settings, lambda: self.generation.settings.limits)
-        self.desk = QuestionDesk(store, lambda: self.generation.settings.limits, base_url)
+        self.questions = OpenQuestions(store, lambda: self.generation.settings.limits, base_url)
         recorder = _open_recorder(settings.record) if settings.record else None
         host = Host(
             lambda: self.generation.settings,
@@ -78,7 +79,7 @@ class Core:
             recorder,
         )
         self.adapter = installed()(host)
-        self.process = Process(self.notes, is_shared, self.desk, recorder, self.adapter.open_server)
+        self.process = Process(self.notes, is_shared, self.questions, recorder, self.adapter.open_server)
         self.generation: Generation = Generation(settings, self.process)
         self.adapter.prepare(self.generation)
         self.adapter.adopt()
@@ -97,7 +98,7 @@ class Core:
             opened.push_async_callback(self._close_servers)
             self._start_generation()
             opened.push_async_callback(self.store.close)
-            opened.push_async_callback(self.desk.close)
+            opened.push_async_callback(self.questions.close)
             opened.push_async_callback(self.adapter.close)
             await self.adapter.start()
             if self.store.shared:
@@ -125,7 +126,7 @@ class Core:
         self._start_generation()
 
     def pages(self) -> list[web.RouteDef]:
-        return [*self.desk.routes(), *(self.notes.routes() if self.notes else ())]
+        return [*page_routes(self.questions), *(self.notes.routes() if self.notes else ())]
 
     def snapshot(self) -> dict[str, dict[str, Any]]:
         """The `Monitor.snapshot` of `/mcp`, and of each other mount that is served, by name."""

@@ -102,7 +102,7 @@ class Gateway:
         adapter, loop = self.core.adapter, asyncio.get_running_loop()
         deadline = loop.time() + self.core.generation.settings.limits.drain_seconds
         self._is_draining = True
-        self.core.desk.stop_holding()
+        self.core.questions.stop_holding()
         await adapter.finish_calls(deadline)
         await self.front.stop_accepting()
         lull = _QUIET_SECONDS if self.core.store.shared else 0

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from gateway.ask import replies
+from gateway.ask.capabilities import PersonQuestion, read_question
 from gateway.ask.record import Action, ParkedCall
-from gateway.ask.rounds import PersonQuestion, read_question
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Response, encode, field, fields, load, raw
 from gateway.protocol.pages import next_cursor

@@ -8,11 +8,10 @@ from time import monotonic
 from msgspec.structs import replace
 
 from gateway.ask import chat, record, replies
-from gateway.ask.capabilities import modes_of
-from gateway.ask.desk import QuestionDesk
+from gateway.ask.capabilities import InputRound, modes_of, read_question, split_round
+from gateway.ask.open_questions import OpenQuestions
 from gateway.ask.parking import CannotPark
 from gateway.ask.record import ParkedCall
-from gateway.ask.rounds import InputRound, read_question, split_round
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, field
 from gateway.upstream.seam import Challenge, Notify, NotSent, Request, Upstream
@@ -27,10 +26,10 @@ class Conversation:
     """
 
     def __init__(
-        self, desk: QuestionDesk, server: Upstream, request: Request, notify: Notify, hold_until: float
+        self, questions: OpenQuestions, server: Upstream, request: Request, notify: Notify, hold_until: float
     ) -> None:
-        self._desk = desk
-        self._parking = desk.parking
+        self._questions = questions
+        self._parking = questions.parking
         self._server = server
         self._request = request
         self._notify = notify
@@ -48,7 +47,7 @@ class Conversation:
         if not (parked and (parked := await self._parking.change(parked.id, take))):
             reason = "requestState has expired, was already used or is another call's; call again without it"
             raise RpcError(INVALID_PARAMS, reason)
-        self._owes_link = not self._desk.tabs.is_watched(parked.id)
+        self._owes_link = not self._questions.tabs.is_watched(parked.id)
         return await self.carry_on(parked)
 
     async def take_from_model(self, ticket: str | None) -> Response:
@@ -92,8 +91,12 @@ class Conversation:
             return await self._follow(parked)
         except asyncio.CancelledError:
             # A link has been handed over and outlives its call. A tab belongs to the call that waits for it.
-            if parked.mode == "browser" and self._desk.is_holding and not self._parking.is_awaited(parked.id):
-                self._desk.end_soon(parked, "withdrawn", only_from="person")
+            if (
+                parked.mode == "browser"
+                and self._questions.is_holding
+                and not self._parking.is_awaited(parked.id)
+            ):
+                self._questions.end_soon(parked, "withdrawn", only_from="person")
             raise
 
     async def _follow(self, parked: ParkedCall) -> Response:
@@ -116,22 +119,22 @@ class Conversation:
 
     async def _hold(self, parked: ParkedCall) -> Response | None:
         """Wait a moment for the person, or give the reply that ends this request's wait."""
-        desk = self._desk
+        questions = self._questions
         if parked.mode == "chat":
             return chat.as_text(parked, self._request.method)
         if parked.mode == "browser" and not parked.has_tab:
-            await desk.tabs.open(parked, desk.url_of(parked))
+            await questions.tabs.open(parked, questions.url_of(parked))
             parked = await self._parking.get(parked.id) or parked
-        seconds = self._hold_until - monotonic() if desk.is_holding else 0
+        seconds = self._hold_until - monotonic() if questions.is_holding else 0
         if parked.mode == "link" and (self._owes_link or seconds <= 0):
-            return replies.with_link(parked, desk.url_of(parked))
+            return replies.with_link(parked, questions.url_of(parked))
         if seconds <= 0:
             return replies.in_browser(parked)
         await self._parking.wait(parked.id, seconds)
         return None
 
     async def _collect(self, parked: ParkedCall) -> ParkedCall | None:
-        seconds = self._desk.limits().input_seconds
+        seconds = self._questions.limits().input_seconds
         return await self._parking.change(parked.id, partial(record.collect, seconds=seconds))
 
     async def _retry(self, parked: ParkedCall, answer_expires: float) -> Response | ParkedCall:
@@ -149,17 +152,17 @@ class Conversation:
             raise
         finally:
             if following is None:
-                self._desk.end_soon(parked, "finished", only_from="collected")
+                self._questions.end_soon(parked, "finished", only_from="collected")
 
     async def _park(self, parked: ParkedCall, round: InputRound) -> ParkedCall:
-        limits = self._desk.limits()
+        limits = self._questions.limits()
         if round.for_person and parked.rounds >= limits.input_rounds:
             raise CannotPark(
                 f"The server still asks after limits.input_rounds ({limits.input_rounds}) rounds"
             )
         for entry in round.for_person.values():
             read_question(entry)  # A malformed question fails the call now, and not the page later.
-        is_watched = self._desk.tabs.is_watched(parked.id)
+        is_watched = self._questions.tabs.is_watched(parked.id)
         self._owes_link = not is_watched
         parked = replace(parked, has_tab=is_watched)
         return await self._parking.park(

@@ -5,7 +5,6 @@ import logging
 import math
 import re
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast, get_args
@@ -15,17 +14,15 @@ import msgspec
 from aiohttp import web
 from yarl import URL
 
+from gateway.ask.capabilities import read_question
 from gateway.ask.controls import Control, as_posted, with_defaults
-from gateway.ask.parking import Parking
+from gateway.ask.open_questions import PATH, OpenQuestions
 from gateway.ask.record import Action, ParkedCall, take_answer
 from gateway.ask.replies import subject
-from gateway.ask.rounds import read_question
-from gateway.ask.tabs import Tabs
 from gateway.pages import render
 from gateway.protocol.jsonrpc import Fields, TooManyValues, open_as
-from gateway.store.base import CurrentLimits, StoreError
+from gateway.store.base import StoreError
 
-PATH = "/ask/"
 ARGUMENT_CHARACTERS = 20_000
 
 # Browsers drop white space from a URL and read \ as /, so they might find another host than the page names.
@@ -34,16 +31,19 @@ _PLAIN_WEB_URL = re.compile(r"https?://[^\s\\\x00-\x1f]+", re.IGNORECASE)
 log = logging.getLogger("eragate")
 
 
+def page_routes(questions: OpenQuestions) -> list[web.RouteDef]:
+    page = QuestionPage(questions)
+    return [web.get(PATH + "{id}", page.show), web.post(PATH + "{id}", page.answer)]
+
+
 class QuestionPage:
     """Shows a parked call's question, or what became of it, and takes the answer."""
 
-    def __init__(
-        self, parking: Parking, tabs: Tabs, limits: CurrentLimits, base_url: Callable[[], str]
-    ) -> None:
-        self._parking = parking
-        self._tabs = tabs
-        self._limits = limits
-        self._base_url = base_url
+    def __init__(self, questions: OpenQuestions) -> None:
+        self._parking = questions.parking
+        self._tabs = questions.tabs
+        self._limits = questions.limits
+        self._base_url = questions.base_url
 
     async def show(self, request: web.Request) -> web.Response:
         try:

@@ -4,12 +4,11 @@ import secrets
 from time import monotonic
 
 from gateway.ask import chat, replies
-from gateway.ask.capabilities import BOTH_MODES, DeclaringBoth, Modes, modes_of
+from gateway.ask.capabilities import BOTH_MODES, DeclaringBoth, Modes, modes_of, split_round
 from gateway.ask.conversation import Conversation
-from gateway.ask.desk import QuestionDesk
+from gateway.ask.open_questions import OpenQuestions
 from gateway.ask.parking import CannotPark
 from gateway.ask.record import ParkedCall, scope_of
-from gateway.ask.rounds import split_round
 from gateway.protocol.envelope import MRTR_METHODS
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError, error
 from gateway.protocol.jsonrpc import Response, load
@@ -20,19 +19,19 @@ from gateway.upstream.context import owner_of
 from gateway.upstream.seam import Notify, Request, Sending, Upstream
 
 
-def with_asking(server: Upstream, desk: QuestionDesk, settings: AskSettings, name: str) -> Upstream:
+def with_asking(server: Upstream, questions: OpenQuestions, settings: AskSettings, name: str) -> Upstream:
     """`server` itself if the mode is off or unset. `name` is what the page calls the server."""
     if not settings.is_on:
         return server
-    return AskingUpstream(server, desk, settings, name)
+    return AskingUpstream(server, questions, settings, name)
 
 
 class AskingUpstream:
     """Wraps a server, and puts to the person those of its questions that the client cannot show."""
 
-    def __init__(self, server: Upstream, desk: QuestionDesk, settings: AskSettings, name: str) -> None:
+    def __init__(self, server: Upstream, questions: OpenQuestions, settings: AskSettings, name: str) -> None:
         self._server = server
-        self._desk = desk
+        self._questions = questions
         self._settings = settings
         self._mode: AskMode = settings.mode or "off"
         self._name = name
@@ -72,7 +71,7 @@ class AskingUpstream:
 
     async def _call(self, request: Request, notify: Notify, name: str, modes: Modes) -> Response:
         talk = Conversation(
-            self._desk, self._declaring, request, notify, monotonic() + self._settings.hold_seconds
+            self._questions, self._declaring, request, notify, monotonic() + self._settings.hold_seconds
         )
         try:
             ticket = _ticket_in(request)
@@ -97,21 +96,21 @@ class AskingUpstream:
             try:
                 parked = await self._find(request)
             except (StoreError, RpcError):
-                if asker in self._desk.askers:
+                if asker in self._questions.askers:
                     raise
                 parked = None  # Tools that ask nothing must not depend on the store.
             if parked:
-                self._desk.askers.add(asker)
+                self._questions.askers.add(asker)
                 return await talk.carry_on(parked)
         response = await self._declaring.send(request, notify)
         round = split_round(request.method, response, modes)
         if not (round and round.for_person):
             return response
-        self._desk.askers.add(asker)
+        self._questions.askers.add(asker)
         return await talk.begin(self._new_call(request, name), round)
 
     async def _find(self, request: Request) -> ParkedCall | None:
-        return await self._desk.parking.find(
+        return await self._questions.parking.find(
             scope_of(request.caller), fingerprint(request.method, request.params, self._mode)
         )
 

@@ -80,7 +80,7 @@ class MountBackends:
 
     def session_ended(self, caller: Caller) -> None:
         if self.settings.ask.is_on:
-            self._mount.process.desk.withdraw(caller)
+            self._mount.process.questions.withdraw(caller)
 
     def sessions_on(self, server: Server) -> list[Usage]:
         return [self._usage(side) for side, each in self._servers.items() if each is server]

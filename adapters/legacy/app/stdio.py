@@ -99,7 +99,7 @@ async def serve_one_client(
 
 async def _drain_at_signal(host: Host, core: Core, sessions: Sessions, client: ClientConnection) -> None:
     await host.has_signalled.wait()
-    core.desk.stop_holding()
+    core.questions.stop_holding()
     runtime = sessions.runtime
     deadline = runtime.loop.time() + runtime.settings().limits.drain_seconds
     await drain.finish_calls(runtime, deadline)

@@ -18,7 +18,7 @@ from adapters.legacy.sessions.session import ASKED, Session
 from adapters.legacy.settings import LegacySettings
 from adapters.legacy.translate import rounds, scope, subscriptions
 from adapters.legacy.translate.exchange import Exchange, ModernSide
-from gateway.ask.advice import advised
+from gateway.ask.capabilities import advised
 from gateway.background import Usage
 from gateway.protocol.envelope import (
     LIST_KEYS,

@@ -9,7 +9,7 @@ from adapters.legacy.calls.failures import Unanswered
 from adapters.legacy.calls.record import Answer, NeedsAnswers, Prompt
 from adapters.legacy.reshape.links import is_same_page
 from adapters.legacy.translate.exchange import Exchange
-from gateway.ask.advice import advice_on_round
+from gateway.ask.capabilities import advice_on_round
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Response, encode_notification, fields
 from gateway.protocol.rounds import Task

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gateway.ask.advice import advised
+from gateway.ask.capabilities import advised
 from gateway.background import Usage
 from gateway.protocol.envelope import LISTEN
 from gateway.protocol.jsonrpc import Response

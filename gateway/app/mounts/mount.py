@@ -113,7 +113,7 @@ class Mount:
         upstream = upstream or server.recorded["modern"]
         if not self.settings.tools.admits_all:
             upstream = FilteredUpstream(upstream, self.settings.tools)
-        return with_asking(upstream, self.process.desk, self.settings.ask, shown)
+        return with_asking(upstream, self.process.questions, self.settings.ask, shown)
 
     def _open_ways(self) -> dict[str, ModernWay]:
         """How modern clients reach each member, by its name."""

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from gateway.ask.desk import QuestionDesk
+from gateway.ask.open_questions import OpenQuestions
 from gateway.background import Usage
 from gateway.front.auth.sites import MCP_PATH, mount_path
 from gateway.front.open_listens import OpenListens
@@ -73,7 +73,7 @@ class Process(NamedTuple):
     """The server to front when the settings name none."""
     is_shared: bool
     """Several users may call."""
-    desk: QuestionDesk
+    questions: OpenQuestions
     recorder: "CallRecorder | None"
     open_old: Callable[["Server", UpstreamSettings, Settings], OldServer | None]
 

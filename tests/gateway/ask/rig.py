@@ -8,7 +8,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from yarl import URL
 
-from gateway.ask.desk import QuestionDesk
+from gateway.ask.open_questions import OpenQuestions
+from gateway.ask.page import page_routes
 from gateway.ask.wrapper import with_asking
 from gateway.protocol.envelope import CLIENT_CAPABILITIES, envelope
 from gateway.protocol.jsonrpc import Response, fields
@@ -39,9 +40,9 @@ class Replica:
     def __init__(self, location, limits):
         self.limits = Limits(store_seconds=30, **limits)
         self.store = open_store(Settings(store=location), lambda: self.limits)
-        self.desk = QuestionDesk(self.store, lambda: self.limits, lambda: self.url)
+        self.questions = OpenQuestions(self.store, lambda: self.limits, lambda: self.url)
         app = web.Application()
-        app.add_routes(self.desk.routes())
+        app.add_routes(page_routes(self.questions))
         self._pages = TestServer(app)
         self._is_open = True
 
@@ -54,13 +55,13 @@ class Replica:
         if self._is_open:
             self._is_open = False
             await self._pages.close()
-            await self.desk.close()
+            await self.questions.close()
             await self.store.close()
 
     def serve(self, server, mode="link", name="notes", **settings):
         settings = AskSettings(**{"mode": mode, "hold_seconds": 0, **settings})
         self.server = server
-        self.upstream = with_asking(server, self.desk, settings, name)
+        self.upstream = with_asking(server, self.questions, settings, name)
 
     def send(self, method, caller=SESSION, can=None, **params):
         request = Request(method, fields(**params), envelope(can or {}), caller)

@@ -69,14 +69,14 @@ async def test_a_question_has_one_tab_three_are_open_at_most_and_no_result_has_t
 
 async def test_the_next_round_gets_a_tab_only_if_the_first_was_closed(replica, server, opened, monkeypatch):
     server.answers["tools/call"] = lambda call: call.input_required({"name": form()})
-    monkeypatch.setattr("gateway.ask.tabs.WATCHED_SECONDS", 600)
+    monkeypatch.setattr("gateway.ask.open_questions.WATCHED_SECONDS", 600)
     gateway = await replica(mode="browser")
     await gateway.call()
     await submit(url := await opened.next(), f0="Ada")
     assert "is open in their browser" in said(await gateway.call())
     assert "Question 2 of 2" in await view(url)
     await submit(url, number=2, f0="Ada")
-    monkeypatch.setattr("gateway.ask.tabs.WATCHED_SECONDS", 0)
+    monkeypatch.setattr("gateway.ask.open_questions.WATCHED_SECONDS", 0)
     await gateway.call()
     await opened.next(2)
     assert opened.urls == [url, url]

@@ -40,7 +40,7 @@ async def test_calls_that_race_at_two_replicas_share_a_question_and_use_it_once(
     for each in replicas:
         each.serve(each.server, hold_seconds=60)
     held = [each.call() for each in replicas[:2]]
-    await until(lambda: all(each.desk.parking.is_awaited(url[5:]) for each in replicas[:2]))
+    await until(lambda: all(each.questions.parking.is_awaited(url[5:]) for each in replicas[:2]))
     posts = [submit(URL(replicas[2].url).with_path(url), f0=name) for name in ("Ada", "Bo")]
     assert sorted(await asyncio.gather(*posts)) == [303, 409]
     loser, winner = sorted(map(said, await asyncio.gather(*held)))
@@ -77,7 +77,7 @@ async def test_one_caller_has_only_so_many_questions_and_none_is_a_session(repli
     assert await gateway.store.save("a session", SESSION_RECORD, 0, b"{}", 60)
     await submit(urls[0], f0="Ada")
     assert said(await gateway.call(arguments={"n": 0})) == "done"
-    await gateway.desk.close()
+    await gateway.questions.close()
     assert waits_for_answer(await gateway.call(arguments={"n": 2}))
 
 
@@ -105,8 +105,8 @@ async def test_an_answer_that_nobody_collects_runs_nothing(replica, server, monk
 async def test_the_end_of_an_anonymous_session_withdraws_its_questions(replica):
     gateway, known = await replica(), Caller(principal="alice", session="two")
     url, kept = link_in(await gateway.call()), link_in(await gateway.call(caller=known))
-    gateway.desk.withdraw(known)
-    gateway.desk.withdraw(SESSION)
+    gateway.questions.withdraw(known)
+    gateway.questions.withdraw(SESSION)
     await until_shown(url, "This question was withdrawn")
     assert (await submit(url, f0="Ada"), await submit(kept, f0="Ada")) == (409, 303)
 

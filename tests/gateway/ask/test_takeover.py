@@ -65,7 +65,7 @@ async def test_a_held_call_returns_the_result_once_the_person_answers(replica, s
     gateway = await replica(hold_seconds=60)
     url = link_in(await gateway.call())
     held = gateway.call()
-    await until(lambda: gateway.desk.parking.is_awaited(url.rpartition("/")[2]))
+    await until(lambda: gateway.questions.parking.is_awaited(url.rpartition("/")[2]))
     await submit(url, f0="Ada")
     assert said(await held) == "done"
     first, retry = server.received("tools/call")
@@ -78,8 +78,8 @@ async def test_a_shutdown_ends_the_hold_and_keeps_the_question(replica, server):
     gateway = await replica(hold_seconds=600)
     url = link_in(await gateway.call())
     held = gateway.call()
-    await until(lambda: gateway.desk.parking.is_awaited(url.rpartition("/")[2]))
-    gateway.desk.stop_holding()
+    await until(lambda: gateway.questions.parking.is_awaited(url.rpartition("/")[2]))
+    gateway.questions.stop_holding()
     assert link_in(await held) == url
 
 
