@@ -98,7 +98,7 @@ class LiftedCall:
             elif not question.answer.done():
                 question.answer.set_result(answer)
 
-    async def hear(self, message: Message) -> None:
+    async def take(self, message: Message) -> None:
         params = message.params or {}
         if is_question(message):
             if not self._ask(message):

@@ -37,7 +37,7 @@ class LiftedListen:
             raise RpcError(INVALID_PARAMS, f"More resources than limits.session_subscriptions ({most})")
         with self._pool.lend(self._request) as self._session, ExitStack() as held:
             await self._session.until_open()
-            held.enter_context(self._pool.watching(self._session, self._hear))
+            held.enter_context(self._pool.watching(self._session, self._take_notice))
             try:
                 accepted = await self._subscribe(wanted, held)
             except SessionLost as loss:
@@ -69,7 +69,7 @@ class LiftedListen:
         accepted.resourceSubscriptions = self._uris or None
         return accepted
 
-    def _hear(self, session: LiftedSession, message: Message | None) -> None:
+    def _take_notice(self, session: LiftedSession, message: Message | None) -> None:
         if message is None:
             self._is_over |= session is self._session
         elif (key := self._key_of(session, message)) is None:

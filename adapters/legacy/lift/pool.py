@@ -27,7 +27,7 @@ class NoRoom(RpcError):
 
 
 @dataclass(slots=True)
-class _Loan:
+class _Entry:
     """What the pool knows of one session."""
 
     key: Hashable
@@ -52,7 +52,7 @@ class SessionPool:
         self._link = link
         self._roots = roots
         self._most = most
-        self._loans: dict[LiftedSession, _Loan] = {}
+        self._entries: dict[LiftedSession, _Entry] = {}
         self._by_key: dict[Hashable, list[LiftedSession]] = {}
         self._idle: dict[LiftedSession, asyncio.TimerHandle] = {}
         """The sessions without users, the longest idle first, and the timer that ends each."""
@@ -72,38 +72,38 @@ class SessionPool:
         session = None if must_be_new else self._free(key, is_call)
         if session is None or session in self._idle:
             self._check_quota(caller.account.name)
-        session = session or self._open(request, _Loan(key, audience))
-        loan, takes = self._loans[session], is_call and session.can_ask
-        if not loan.users:
-            loan.account = caller.account.name
-            self._quota.add(loan.account, 1)
-        loan.users += 1
-        loan.is_taken |= takes
+        session = session or self._open(request, _Entry(key, audience))
+        entry, takes = self._entries[session], is_call and session.can_ask
+        if not entry.users:
+            entry.account = caller.account.name
+            self._quota.add(entry.account, 1)
+        entry.users += 1
+        entry.is_taken |= takes
         if timer := self._idle.pop(session, None):
             timer.cancel()
         try:
             yield session
         finally:
-            loan.users -= 1
-            loan.is_taken &= not takes
+            entry.users -= 1
+            entry.is_taken &= not takes
             session.is_spent |= owner is None
-            if not loan.users:
-                self._quota.add(loan.account, -1)
+            if not entry.users:
+                self._quota.add(entry.account, -1)
                 self._rest(session)
 
     @contextmanager
     def watching(self, session: LiftedSession, watcher: Watcher) -> Iterator[None]:
-        """Have `watcher` hear every session of the same credential as this one, which is on loan."""
-        if (loan := self._loans.get(session)) is None:
+        """Have `watcher` hear every session of the same credential as this one, which is lent."""
+        if (entry := self._entries.get(session)) is None:
             raise NotSent("The gateway is shutting down")
-        watchers = self._watchers.setdefault(loan.audience, [])
+        watchers = self._watchers.setdefault(entry.audience, [])
         watchers.append(watcher)
         try:
             yield
         finally:
             watchers.remove(watcher)
             if not watchers:
-                del self._watchers[loan.audience]
+                del self._watchers[entry.audience]
 
     def lose(self, session: LiftedSession) -> None:
         session.is_spent = True
@@ -113,14 +113,14 @@ class SessionPool:
 
     async def close(self) -> None:
         self._is_closed = True
-        for session in list(self._loans):
+        for session in list(self._entries):
             self._tell_watchers(session, None)
             self._end(session)
         await self._endings.wait()
 
     def _free(self, key: Hashable, is_call: bool) -> LiftedSession | None:
         for session in self._by_key.get(key, ()):
-            if not session.is_spent and not (is_call and self._loans[session].is_taken):
+            if not session.is_spent and not (is_call and self._entries[session].is_taken):
                 return session
         return None
 
@@ -132,7 +132,7 @@ class SessionPool:
                 f"The caller's share of the {self._most} sessions at the legacy server is in use",
             )
 
-    def _open(self, request: Request, loan: _Loan) -> LiftedSession:
+    def _open(self, request: Request, entry: _Entry) -> LiftedSession:
         if self._is_closed:
             raise NotSent("The gateway is shutting down")
         params = shapes.initialize_params(request.meta)
@@ -140,20 +140,22 @@ class SessionPool:
             params = self._roots.initialize_params(params)
         self._make_room()
         session = LiftedSession(self._link, request.caller, params, self._tell_watchers, self.lose)
-        self._loans[session] = loan
-        self._by_key.setdefault(loan.key, []).append(session)
+        self._entries[session] = entry
+        self._by_key.setdefault(entry.key, []).append(session)
         return session
 
     def _make_room(self) -> None:
         """End an idle session if the pool is full, or if relayed sessions have the remaining children."""
-        is_full = len(self._loans) >= self._most or (isinstance(self._link, HeldLink) and self._link.is_full)
+        is_full = len(self._entries) >= self._most or (
+            isinstance(self._link, HeldLink) and self._link.is_full
+        )
         if is_full and self._idle:
             self._end(next(iter(self._idle)))
-        elif (is_full and not self._endings) or len(self._loans) >= self._most:
+        elif (is_full and not self._endings) or len(self._entries) >= self._most:
             raise NoRoom(INTERNAL_ERROR, f"All {self._most} sessions at the legacy server are in use")
 
     def _rest(self, session: LiftedSession) -> None:
-        if session.is_spent or session not in self._loans:
+        if session.is_spent or session not in self._entries:
             self._end(session)
             return
         self._idle[session] = asyncio.get_running_loop().call_later(self._idle_seconds, self._end, session)
@@ -161,18 +163,18 @@ class SessionPool:
             self._end(next(iter(self._idle)))
 
     def _end(self, session: LiftedSession) -> None:
-        loan = self._loans.get(session)
-        if loan is None or (loan.users and not self._is_closed):
+        entry = self._entries.get(session)
+        if entry is None or (entry.users and not self._is_closed):
             return
-        del self._loans[session]
+        del self._entries[session]
         if timer := self._idle.pop(session, None):
             timer.cancel()
-        self._by_key[loan.key].remove(session)
-        if not self._by_key[loan.key]:
-            del self._by_key[loan.key]
+        self._by_key[entry.key].remove(session)
+        if not self._by_key[entry.key]:
+            del self._by_key[entry.key]
         self._endings.spawn(session.end())
 
     def _tell_watchers(self, session: LiftedSession, message: Message | None) -> None:
-        if loan := self._loans.get(session):
-            for watcher in self._watchers.get(loan.audience, ()):
+        if entry := self._entries.get(session):
+            for watcher in self._watchers.get(entry.audience, ()):
                 watcher(session, message)

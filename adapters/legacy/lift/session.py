@@ -23,10 +23,10 @@ KEEP_SECONDS = 2
 LOG = "notifications/message"
 
 
-class Hearer(Protocol):
+class Recipient(Protocol):
     """A running call, as its session sees it."""
 
-    async def hear(self, message: Message) -> None:
+    async def take(self, message: Message) -> None:
         """Take a question, its withdrawal, progress or a log."""
 
 
@@ -49,7 +49,7 @@ class LiftedSession:
         self.offered: dict[str, Any] = {}
         declared: dict[str, Any] = load(params["capabilities"])
         self.can_ask = shapes.can_be_asked(declared)
-        self.calls: dict[str, Hearer] = {}
+        self.calls: dict[str, Recipient] = {}
         """The running calls, by their request ids, which are also their progress tokens."""
         self.subscriptions: Counter[str] = Counter()
         self.is_spent = False
@@ -78,10 +78,10 @@ class LiftedSession:
         kept, self._kept, self._awaits_first_call = self._kept, None, False
         return kept
 
-    async def request(self, caller: Caller, request: Message, call: Hearer | None = None) -> Response:
+    async def request(self, caller: Caller, request: Message, call: Recipient | None = None) -> Response:
         """Send a request. Without `call` it is the gateway's own, and any question on it is refused."""
         assert self._own
-        own = call or _Unasked(self)
+        own = call or _OwnRequest(self)
         self._own.caller = caller
         patience = self._tasks.spawn(self._refuse_kept()) if self._awaits_first_call else None
         try:
@@ -151,11 +151,11 @@ class LiftedSession:
             # A server that wants roots at once has asked by the time that it answers this.
             await self.request(caller, own_request("ping"))
 
-    async def _sort(self, message: Message, call: Hearer | None = None) -> None:
+    async def _sort(self, message: Message, call: Recipient | None = None) -> None:
         """Give a server's message to whom it concerns. `call` is the one on whose stream it came."""
         method, params = message.method, message.params or {}
         assert self._own
-        if self._own.remote.is_held and isinstance(call, _Unasked):
+        if self._own.remote.is_held and isinstance(call, _OwnRequest):
             call = None  # A pipe does not say which request caused a message.
         call = call or next(reversed(self.calls.values()), None)
         if is_question(message):
@@ -163,22 +163,22 @@ class LiftedSession:
         elif method == PROGRESS:
             token = bytes(params.get(PROGRESS_TOKEN, NULL)).strip(b'"').decode()
             if owner := self.calls.get(token):
-                await owner.hear(message)
+                await owner.take(message)
         elif method == CANCELLED and self._kept and params.get("requestId") == raw(self._kept.id):
             self._kept, self.is_spent = None, True  # The server has gone on without the roots that it wanted.
         elif method not in (LOG, CANCELLED):
             self._changed(self, message)
         elif call:
-            await call.hear(message)
+            await call.take(message)
 
-    async def _sort_question(self, question: Message, call: Hearer | None) -> None:
+    async def _sort_question(self, question: Message, call: Recipient | None) -> None:
         if question.method == "ping":
             with suppress(UpstreamFault):
                 await self.reply(question, Response({}))
         elif question.method == ROOTS and self._awaits_first_call and not self._kept:
             self._kept = question
         elif call and question.method in CAPABILITY_OF:
-            await call.hear(question)
+            await call.take(question)
         else:
             await self.refuse(question)
 
@@ -206,12 +206,12 @@ class LiftedSession:
                 await self.request(self._own.caller, own_request("resources/unsubscribe", fields(uri=uri)))
 
 
-class _Unasked:
-    """The hearer for a request of the gateway's own."""
+class _OwnRequest:
+    """The recipient for a request that the gateway makes for itself. It refuses every question."""
 
     def __init__(self, session: LiftedSession) -> None:
         self._session = session
 
-    async def hear(self, message: Message) -> None:
+    async def take(self, message: Message) -> None:
         if is_question(message):
             await self._session.refuse(message)

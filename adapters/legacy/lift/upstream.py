@@ -45,13 +45,13 @@ class LiftedUpstream:
         roots: RootsFilter | None,
         limits: LegacyLimits,
         usage: Usage,
-        post: PostOffice,
+        router: PostOffice,
     ) -> None:
         self._pool = pool
         self._roots = roots
         self._limits = limits
         self._parked = ParkedCalls(limits.input_seconds, usage)
-        self._forwarder = RetryForwarder(self._parked, post, limits.store_seconds)
+        self._forwarder = RetryForwarder(self._parked, router, limits.store_seconds)
 
     async def send(self, request: Request, notify: Notify) -> Response:
         if request.method == LISTEN:
@@ -63,7 +63,7 @@ class LiftedUpstream:
             return await self._retry(request, notify)
         call = LiftedCall(request, notify, self._pool, self._roots, self._limits)
         if is_call and shapes.can_be_asked(shapes.declared(request.meta)):
-            self._forwarder.open_mailbox()
+            self._forwarder.accept_signals()
             return await self._parked.begin(call)
         return await call.run()
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 
 from adapters.legacy.servers.link import HELD, Cursor, Deliver, ServerSession, SessionLost, discard
 from adapters.legacy.servers.pipe import OpenPipe, Pipe
-from adapters.legacy.servers.switchboard import Switchboard
+from adapters.legacy.servers.switchboard import Dispatcher
 from adapters.legacy.settings import LegacyLimits
 from gateway.background import BackgroundTasks, Usage
 from gateway.protocol.jsonrpc import Message, Response, encode
@@ -25,7 +25,7 @@ class _Held:
     """The pipe lives in a task of its own, so that no cancelled request can orphan it."""
 
     def __init__(self, limits: LegacyLimits) -> None:
-        self.switchboard = Switchboard(limits)
+        self.dispatcher = Dispatcher(limits)
         self.usage = Usage()
         self.pipe: Pipe | None = None
         self.idle_timer: asyncio.TimerHandle | None = None
@@ -96,11 +96,11 @@ class HeldLink:
     ) -> Response:
         async with SilenceLimit(self._limits.server_seconds) as silence:
             with (
-                self._using(remote) as (pipe, switchboard),
-                switchboard.following(request, can_ask, silence) as mailbox,
+                self._using(remote) as (pipe, dispatcher),
+                dispatcher.following(request, can_ask, silence) as inbox,
             ):
                 await pipe.send(caller, encode(request))
-                while (message := await mailbox.next()).method is not None:
+                while (message := await inbox.next()).method is not None:
                     silence.pause()
                     await deliver(message)
                     silence.restart()
@@ -114,10 +114,10 @@ class HeldLink:
     async def listen(
         self, remote: ServerSession, caller: Caller, cursor: Cursor, deliver: Deliver, opened: asyncio.Event
     ) -> None:
-        with self._using(remote) as (_, switchboard), switchboard.listening() as mailbox:
+        with self._using(remote) as (_, dispatcher), dispatcher.listening() as inbox:
             opened.set()
             while True:
-                await deliver(await mailbox.next())
+                await deliver(await inbox.next())
 
     async def try_credentials(self, caller: Caller) -> None:
         """Does nothing, since there is no way to the server outside a session."""
@@ -136,7 +136,7 @@ class HeldLink:
             self._runs.cancel()  # If closing is itself cancelled, the children are hurried.
 
     @contextmanager
-    def _using(self, remote: ServerSession) -> Iterator[tuple[Pipe, Switchboard]]:
+    def _using(self, remote: ServerSession) -> Iterator[tuple[Pipe, Dispatcher]]:
         id = remote.id or ""
         if (held := self._sessions.get(id)) is None or held.pipe is None:
             raise SessionLost
@@ -144,7 +144,7 @@ class HeldLink:
             held.idle_timer.cancel()
         try:
             with held.usage:
-                yield held.pipe, held.switchboard
+                yield held.pipe, held.dispatcher
         finally:
             if not held.usage.count and id in self._sessions:
                 loop = asyncio.get_running_loop()
@@ -152,7 +152,7 @@ class HeldLink:
 
     async def _run(self, id: str, held: _Held, caller: Caller) -> None:
         try:
-            async with self._places, self._open_pipe(caller, held.switchboard) as held.pipe:
+            async with self._places, self._open_pipe(caller, held.dispatcher) as held.pipe:
                 held.settled.set()
                 reason = await held.pipe.read()
                 if held.is_session:
@@ -180,5 +180,5 @@ class HeldLink:
                 held.idle_timer.cancel()
             held.fault = fault
             held.settled.set()
-            held.switchboard.end(fault, SessionLost())
+            held.dispatcher.end(fault, SessionLost())
         return held

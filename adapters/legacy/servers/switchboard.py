@@ -31,8 +31,8 @@ _OF_REQUESTS = ("notifications/message", CANCELLED)
 """The notifications that go to an open request, even if the session has a listener."""
 
 
-class Mailbox:
-    """The messages that one hearer has yet to take, and then how it ends."""
+class Inbox:
+    """The messages that one reader has yet to take, and then how it ends."""
 
     def __init__(self) -> None:
         self.waiting: deque[tuple[Message, int]] = deque()
@@ -72,38 +72,38 @@ class Mailbox:
 
 @dataclass(slots=True)
 class _OpenRequest:
-    """A request that its hearer still follows."""
+    """A request that its reader still follows."""
 
-    mailbox: Mailbox
+    inbox: Inbox
     progress_token: object
     can_ask: bool
     silence: SilenceLimit
 
 
-class Switchboard:
-    """Sorts the messages of one pipe into mailboxes. It is the pipe's `Receiver`."""
+class Dispatcher:
+    """Sorts the messages of one pipe into inboxes. It is the pipe's `Receiver`."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._requests: dict[object, _OpenRequest] = {}
-        self._unsolicited = Mailbox()
+        self._unsolicited = Inbox()
         self._listeners = 0
         self._has_dropped = False
 
     @contextmanager
-    def following(self, request: Message, can_ask: bool, silence: SilenceLimit) -> Iterator[Mailbox]:
-        mailbox = Mailbox()
-        self._requests[request.id] = _OpenRequest(mailbox, _token_of(request), can_ask, silence)
+    def following(self, request: Message, can_ask: bool, silence: SilenceLimit) -> Iterator[Inbox]:
+        inbox = Inbox()
+        self._requests[request.id] = _OpenRequest(inbox, _token_of(request), can_ask, silence)
         if not self._listeners:
             self._sort_again(self._unsolicited)
         try:
-            yield mailbox
+            yield inbox
         finally:
             del self._requests[request.id]
-            self._sort_again(mailbox)
+            self._sort_again(inbox)
 
     @contextmanager
-    def listening(self) -> Iterator[Mailbox]:
+    def listening(self) -> Iterator[Inbox]:
         self._listeners += 1
         try:
             yield self._unsolicited
@@ -114,33 +114,33 @@ class Switchboard:
         if message.method is not None:
             self._sort(message, len(data))
         elif request := self._requests.get(message.id):
-            request.mailbox.finish(message)
+            request.inbox.finish(message)
 
     def lose(self, id: Id, fault: UpstreamFault) -> None:
         if request := self._requests.get(id):
-            request.mailbox.finish(fault)
+            request.inbox.finish(fault)
 
     def end(self, for_requests: UpstreamFault, for_listeners: UpstreamFault) -> None:
         for request in self._requests.values():
-            request.mailbox.finish(for_requests)
+            request.inbox.finish(for_requests)
         self._unsolicited.finish(for_listeners)
 
-    def _sort_again(self, mailbox: Mailbox) -> None:
-        for message, size in mailbox.empty():
+    def _sort_again(self, inbox: Inbox) -> None:
+        for message, size in inbox.empty():
             self._sort(message, size)
 
     def _sort(self, message: Message, size: int) -> None:
-        mailbox, limits = self._mailbox_for(message), self._limits
+        inbox, limits = self._inbox_for(message), self._limits
         if is_question(message) and message.method != "ping":
             for request in self._requests.values():
                 request.silence.lift()  # Any of them may now be waiting for a person.
         # Twice the room for questions, which a flood of logs must not crowd out.
         room = 2 if is_question(message) else 1
-        is_unheard = mailbox is self._unsolicited and not self._listeners
-        if mailbox.size < room * limits.message_bytes and not (
-            is_unheard and len(mailbox.waiting) >= room * limits.replay_events
+        is_unheard = inbox is self._unsolicited and not self._listeners
+        if inbox.size < room * limits.message_bytes and not (
+            is_unheard and len(inbox.waiting) >= room * limits.replay_events
         ):
-            mailbox.put(message, size)
+            inbox.put(message, size)
         elif not self._has_dropped:
             self._has_dropped = True
             log.warning(
@@ -148,16 +148,16 @@ class Switchboard:
                 "or limits.message_bytes"
             )
 
-    def _mailbox_for(self, message: Message) -> Mailbox:
-        newest_first = [each for each in reversed(self._requests.values()) if not each.mailbox.is_finished]
+    def _inbox_for(self, message: Message) -> Inbox:
+        newest_first = [each for each in reversed(self._requests.values()) if not each.inbox.is_finished]
         if message.method == PROGRESS:
             token = _token_in(message.params)
-            hearers = [each for each in newest_first if token is not None and each.progress_token == token]
+            recipients = [each for each in newest_first if token is not None and each.progress_token == token]
         elif is_question(message) or message.method in _OF_REQUESTS or not self._listeners:
-            hearers = [each for each in newest_first if each.can_ask]
+            recipients = [each for each in newest_first if each.can_ask]
         else:
-            hearers = []
-        return hearers[0].mailbox if hearers else self._unsolicited
+            recipients = []
+        return recipients[0].inbox if recipients else self._unsolicited
 
 
 def _token_of(request: Message) -> object:

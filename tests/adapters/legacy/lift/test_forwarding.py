@@ -7,14 +7,14 @@ from adapters.legacy.lift.parked import ClientRetry
 from tests.support.waiting import expecting
 
 
-async def test_a_hang_up_cancels_the_call_although_a_letter_comes_at_the_same_moment():
+async def test_a_hang_up_cancels_the_call_although_a_signal_comes_at_the_same_moment():
     heard = asyncio.Queue()
-    post = SimpleNamespace(store=SimpleNamespace(shared=False), mailboxes={"owner": heard.put_nowait})
-    forwarder = RetryForwarder(SimpleNamespace(address="taker"), post, store_seconds=60)
+    router = SimpleNamespace(store=SimpleNamespace(shared=False), mailboxes={"owner": heard.put_nowait})
+    forwarder = RetryForwarder(SimpleNamespace(address="taker"), router, store_seconds=60)
     forwarding = asyncio.create_task(forwarder.forward(ClientRetry("owner.0", "", {}, {}), None))
     ticket = json.loads(await heard.get())["ticket"]
 
-    post.mailboxes["taker"](json.dumps({"kind": "alive", "ticket": ticket}).encode())
+    router.mailboxes["taker"](json.dumps({"kind": "alive", "ticket": ticket}).encode())
     forwarding.cancel()
 
     async with expecting("the cancellation to reach the call's owner"):
