@@ -3,24 +3,21 @@
 import asyncio
 import secrets
 from dataclasses import dataclass
-from hashlib import sha256
 
 import msgspec
 
 from adapters.legacy.lift.call import LiftedCall
 from adapters.legacy.lift.pool import NoRoom
 from gateway.background import BackgroundTasks, Usage, is_set_within
-from gateway.protocol.envelope import MRTR_FIELDS
 from gateway.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError
-from gateway.protocol.jsonrpc import Fields, Response, fields, load
+from gateway.protocol.jsonrpc import Fields, Response, fields
+from gateway.protocol.rounds import fingerprint
 from gateway.quota import Hold
 from gateway.upstream.seam import Caller, Notify, NotSent, OutcomeUnknown, Request, UpstreamFault
 
 HANDLE_PREFIX = "eragate-lift."
 GATHER_SECONDS = 0.01
 """Questions that a server sends together come within this time, and share a round."""
-
-_in_order = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
 
 
 class BadHandle(RpcError):
@@ -39,15 +36,14 @@ class ClientRetry(msgspec.Struct):
 
     handle: str
     binding: str
+    """The `fingerprint_of` the request."""
     answers: dict[str, Fields]
     meta: Fields
 
 
-def binding_of(request: Request) -> str:
-    """A digest of the caller and the request, to which a handle is bound. Members may come in any order."""
-    params = {name: load(value) for name, value in request.params.items() if name not in MRTR_FIELDS}
-    params = {name: value for name, value in params.items() if value not in (None, {})}
-    return sha256(_in_order([request.caller.mount, request.caller.owner, request.method, params])).hexdigest()
+def fingerprint_of(request: Request) -> str:
+    """A handle is good only for the same call by the same caller."""
+    return fingerprint(request.method, request.params, request.caller.mount, request.caller.owner)
 
 
 def address_in(handle: str) -> str:
@@ -147,7 +143,7 @@ class ParkedCalls:
         return ending
 
     def _park(self, running: _RunningCall) -> str:
-        running.binding = running.binding or binding_of(running.call.request)
+        running.binding = running.binding or fingerprint_of(running.call.request)
         handle = f"{self.address}.{secrets.token_hex(16)}"
         self._parked[handle] = running
         self._timers[handle] = asyncio.get_running_loop().call_later(self._seconds, self._expire, handle)

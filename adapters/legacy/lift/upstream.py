@@ -10,7 +10,7 @@ from adapters.legacy.lift.parked import (
     ClientRetry,
     ParkedCalls,
     address_in,
-    binding_of,
+    fingerprint_of,
 )
 from adapters.legacy.lift.pool import SessionPool
 from adapters.legacy.reshape.payloads import NULL
@@ -76,7 +76,9 @@ class LiftedUpstream:
         if not has_handle(request.params):
             raise BadHandle
         handle = required(request.params, "requestState", str)
-        retry = ClientRetry(handle, binding_of(request), shapes.read_answers(request.params), request.meta)
+        retry = ClientRetry(
+            handle, fingerprint_of(request), shapes.read_answers(request.params), request.meta
+        )
         if address_in(handle) == self._parked.address:
             return await self._parked.resume(retry, request.caller, notify)
         return await self._forwarder.forward(retry, notify)
