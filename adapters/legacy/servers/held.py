@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 from adapters.legacy.servers.link import HELD, Cursor, Deliver, ServerSession, SessionLost, discard
-from adapters.legacy.servers.pipe import OpenPipe, Pipe
-from adapters.legacy.servers.switchboard import Dispatcher
+from adapters.legacy.servers.pipe import Dispatcher, OpenPipe, Pipe
 from adapters.legacy.settings import LegacyLimits
 from gateway.background import BackgroundTasks, Usage
 from gateway.protocol.jsonrpc import Message, Response, encode

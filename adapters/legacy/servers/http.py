@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import re
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
+from http.cookies import Morsel
 
 from aiohttp import ClientResponse
 
 from adapters.legacy.servers.access import HttpAccess
-from adapters.legacy.servers.cookies import add_cookies, keep_cookies
 from adapters.legacy.servers.link import (
     Cursor,
     Deliver,
@@ -38,6 +39,8 @@ log = logging.getLogger("eragate")
 
 _NO_SESSION = re.compile(rb"session|not initiali[sz]ed", re.IGNORECASE)
 _REFUSAL_BYTES = 4096
+COOKIE_BYTES = 8192
+"""The most that one session keeps of cookies, names and values together."""
 
 
 async def messages_in(event: sse.Event) -> list[Message]:
@@ -200,3 +203,38 @@ class _Inbox:
                 elif self.request and is_response_to(message, self.request.id):
                     return Response(message.result, message.error)
         return None
+
+
+def add_cookies(headers: dict[str, str], cookies: Mapping[str, str]) -> None:
+    """Put a session's cookies in `headers`, after any that the settings give or forward."""
+    if cookies:
+        given = [headers.pop(name) for name in list(headers) if name.lower() == "cookie"]
+        headers["Cookie"] = "; ".join([*given, *(f"{name}={value}" for name, value in cookies.items())])
+
+
+def keep_cookies(cookies: dict[str, str], reply: ClientResponse) -> None:
+    """Update a session's cookies, with which a balancer keeps it on one replica of its server.
+
+    They go to the store, so one that repeats the token is left out. A session talks to one URL and is
+    short-lived, so `Domain`, `Path` and a future expiry are not kept.
+    """
+    if "Set-Cookie" not in reply.headers:
+        return
+    token = reply.request_info.headers.get("Authorization", "").rpartition(" ")[2]
+    for name, cookie in reply.cookies.items():
+        cookies.pop(name, None)
+        value = cookie.coded_value
+        size = sum(len(key) + len(kept) for key, kept in [*cookies.items(), (name, value)])
+        is_secret = bool(token) and token in cookie.value
+        if size <= COOKIE_BYTES and value.isprintable() and not is_secret and not _has_expired(cookie):
+            cookies[name] = value
+
+
+def _has_expired(cookie: Morsel[str]) -> bool:
+    """RFC 6265, 5.3: `Max-Age` comes before `Expires`."""
+    if age := cookie["max-age"]:
+        return bool(age.startswith("-") or not age.strip("0"))
+    from http.cookiejar import http2time  # type: ignore[attr-defined]
+
+    expiry = http2time(cookie["expires"])
+    return expiry is not None and bool(expiry <= time.time())
