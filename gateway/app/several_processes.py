@@ -26,7 +26,7 @@ def _check_mount(settings: Settings, each: str) -> None:
     if not settings.upstreams and settings.notes.db is None:
         raise CannotRun(f"notes.db: each {each} would have its own notes in memory; name a file for them all")
     for name, upstream in settings.upstreams.items():
-        if upstream.command and upstream.era == "legacy":
+        if upstream.transport == "sse" or (upstream.command and upstream.era == "legacy"):
             raise CannotRun(f"upstreams.{name}: {why_not_held(settings)}")
         if upstream.command and not upstream.shared_state:
             raise CannotRun(

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -163,6 +163,7 @@ class UpstreamKeys(Section):
     env: dict[str, str] = {}
     cwd: Path | None = None
     era: Literal["auto", "modern", "legacy"] = "auto"
+    transport: Literal["http", "sse"] | None = None
     weight: NonNegativeFloat = 100
     identity: Literal["header", "caller", "shared"] = "header"
     principal_header: HeaderName = "X-Eragate-Principal"
@@ -208,7 +209,18 @@ class UpstreamSettings(UpstreamKeys):
             raise ValueError("give either url or command")
         if self.url and (self.env or self.cwd):
             raise ValueError("env and cwd are for a command, not a url")
+        if self.command and self.transport:
+            raise ValueError("transport is for a url, not a command")
         return self
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sse_is_legacy(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or keys.get("transport") != "sse":
+            return keys
+        if keys.get("era") == "modern":
+            raise ValueError('transport = "sse" is only for a legacy server, but era is "modern"')
+        return keys | {"era": "legacy"} if keys.get("era", "auto") == "auto" else keys
 
 
 class Rule(Section):

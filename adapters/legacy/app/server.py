@@ -60,7 +60,7 @@ class LegacyServer:
             self.link = HeldLink(self._children.open, limits, limits.children)
         else:
             access = PooledAccess(source, limits, settings.auth.mode != "forward", sign_in_of(source))
-            self.link = UrlLink(access, limits)
+            self.link = UrlLink(access, limits, source.transport)
         if wants_taps(settings.log):
             self.link = cast(Link, TappedLink(self.link))
 

@@ -192,6 +192,9 @@ class _Inbox:
     async def read(self, events: AsyncIterator[sse.Event]) -> Response | None:
         """Deliver a reply's messages, up to the request's response if it holds that."""
         async for event in events:
+            if event.name == "endpoint" and self.request and self.request.method == "initialize":
+                # Some such servers take any request for the GET that opens a stream, which never ends.
+                raise NotSent("The server answered initialize with the endpoint event of HTTP+SSE", 200)
             self.cursor.event_id = event.id or self.cursor.event_id
             if event.retry_ms is not None:
                 self.cursor.retry_seconds = event.retry_ms / 1000

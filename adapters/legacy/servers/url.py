@@ -22,17 +22,20 @@ from gateway.upstream.seam import Caller, NotSent
 
 
 class UrlLink:
-    """The `Link` to a URL. Each new session tries Streamable HTTP, and then HTTP+SSE."""
+    """The `Link` to a URL. Without a `transport`, a new session tries Streamable HTTP, and then HTTP+SSE."""
 
-    def __init__(self, access: HttpAccess, limits: LegacyLimits) -> None:
+    def __init__(self, access: HttpAccess, limits: LegacyLimits, transport: str | None = None) -> None:
+        self._transport = transport
         self._streamable = StreamableLink(access, limits)
         self._held = HeldLink(partial(open_stream, access, limits.connect_seconds), limits)
 
     async def open(self, caller: Caller, initialize: Message) -> tuple[Response, ServerSession]:
+        if self._transport == "sse":
+            return await self._held.open(caller, initialize)
         try:
             return await self._streamable.open(caller, initialize)
         except NotSent as refusal:
-            if refusal.status not in (400, 404, 405):
+            if self._transport or refusal.status not in (200, 400, 404, 405):
                 raise
             try:
                 return await self._held.open(caller, initialize)

@@ -6,7 +6,7 @@ import pytest
 from adapters.legacy.app.server import refuse_held_sessions
 from gateway.app.gateway import Gateway
 from gateway.settings.models import CannotRun
-from tests.adapters.legacy.relay_peer import LegacyServer, relaying, settings
+from tests.adapters.legacy.relay_peer import LegacyServer, Received, relaying, settings
 from tests.support import wire
 from tests.support.peers import sdk1_python
 from tests.support.processes import ERAGATE, run, server_process
@@ -84,3 +84,46 @@ async def test_a_handshake_that_several_workers_could_not_keep_is_refused(tmp_pa
         posted = await server.next("initialize")
         await stream.event(id=posted.message["id"], result={"protocolVersion": "2025-11-25"})
         assert "lives in one process" in (await opening.error())["message"]
+
+
+class AnyMethodServer(LegacyServer):
+    """It opens an HTTP+SSE stream for a POST to its URL, as it does for a GET."""
+
+    async def _serve(self, request):
+        if request.query or request.method == "GET":
+            return await super()._serve(request)
+        self.received.append(it := Received(request, await request.read()))
+        await it.event("event: endpoint\r\ndata: /mcp?session=0\r\n")
+        return await it.ending
+
+
+@pytest.mark.parametrize(("keys", "posts"), [({"transport": "sse"}, 0), ({"era": "legacy"}, 1)])
+async def test_a_server_that_opens_a_stream_for_a_post_is_served(keys, posts):
+    async with (
+        AnyMethodServer() as server,
+        Gateway(settings({"old": {"url": server.url, **keys}})) as gateway,
+        wire.Client(gateway.url) as client,
+    ):
+        opening = client.request("initialize", {"protocolVersion": "2025-11-25"})
+        stream = await named_endpoint(server, "/mcp?session=1")
+        assert len(server.received) == posts + 1
+        posted = await server.next("initialize")
+        await stream.event(id=posted.message["id"], result={"protocolVersion": "2025-11-25"})
+        assert await opening.result() == {"protocolVersion": "2025-11-25"}
+
+
+async def test_a_server_that_is_declared_as_http_is_not_asked_for_a_stream():
+    async with (
+        AnyMethodServer() as server,
+        Gateway(settings({"old": {"url": server.url, "era": "legacy", "transport": "http"}})) as gateway,
+        wire.Client(gateway.url) as client,
+    ):
+        refusal = await client.request("initialize", {"protocolVersion": "2025-11-25"}).error()
+        assert "HTTP+SSE" in refusal["message"]
+        assert server.count("GET") == 0
+
+
+@pytest.mark.parametrize("keys", [{"command": ["old"]}, {"url": "http://127.0.0.1:1/sse", "era": "modern"}])
+def test_a_transport_that_cannot_be_is_refused(keys):
+    with pytest.raises(ValueError, match="transport"):
+        settings({"old": {"transport": "sse", **keys}})
