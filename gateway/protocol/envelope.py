@@ -17,6 +17,7 @@ APPS_EXTENSION = RESERVED_PREFIX + "ui"
 QUESTION_EXTENSIONS = ("*/elicitation*", "*/sampling*", "openai/form")
 """Extensions that change how a question is put. The gateway would pass on the question without their part."""
 PROGRESS_TOKEN = "progressToken"
+LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 TRACE_KEYS = ("traceparent", "tracestate", "baggage")
 
 LISTEN = "subscriptions/listen"

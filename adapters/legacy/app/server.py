@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import cast
 from urllib.parse import urlsplit
 
-from adapters.legacy.lift.forwarding import PostOffice
+from adapters.legacy.lift.forwarding import SignalRouter
 from adapters.legacy.lift.pool import NoRoom, SessionPool
 from adapters.legacy.lift.upstream import LiftedUpstream, has_handle
 from adapters.legacy.servers.access import PooledAccess
@@ -64,7 +64,7 @@ class LegacyServer:
         if wants_taps(settings.log):
             self.link = cast(Link, TappedLink(self.link))
 
-    def lift(self, meter: Meter, post: PostOffice) -> None:
+    def lift(self, meter: Meter, post: SignalRouter) -> None:
         is_command = self._children is not None
         self.lifted = lifted = LiftedServer(self.link, is_command, self._settings, meter, self._usage, post)
         self.fingerprint = self.fingerprint, lifted.fingerprint
@@ -104,7 +104,7 @@ class LiftedServer:
         settings: LegacySettings,
         meter: Meter,
         usage: Usage,
-        post: PostOffice,
+        post: SignalRouter,
     ) -> None:
         limits = settings.limits
         roots = RootsFilter(settings.roots, is_shared=True) if is_command else None

@@ -13,7 +13,7 @@ from adapters.legacy.lift.pool import SessionPool
 from adapters.legacy.lift.session import LOG, LiftedSession
 from adapters.legacy.servers.link import SessionLost, is_question
 from adapters.legacy.servers.roots import RootsFilter
-from gateway.protocol.envelope import LOG_LEVEL, MRTR_METHODS, PROGRESS_TOKEN
+from gateway.protocol.envelope import LOG_LEVEL, LOG_LEVELS, MRTR_METHODS, PROGRESS_TOKEN
 from gateway.protocol.errors import INVALID_PARAMS, error
 from gateway.protocol.jsonrpc import Fields, Message, Notification, Response, raw
 from gateway.protocol.rounds import ELICIT, ROOTS
@@ -108,7 +108,7 @@ class LiftedCall:
                 await self.notify(Notification(PROGRESS, {**params, PROGRESS_TOKEN: token}))
         elif message.method == LOG:
             wanted, level = shapes.level_of(self._meta, LOG_LEVEL), shapes.level_of(params, "level")
-            if self.notify and wanted <= level < len(shapes.LEVELS):
+            if self.notify and wanted <= level < len(LOG_LEVELS):
                 await self.notify(Notification(LOG, params))
         else:  # The server has cancelled one of its questions.
             withdrawn = params.get("requestId")

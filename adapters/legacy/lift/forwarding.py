@@ -22,7 +22,7 @@ WAITING_NOTIFICATIONS = 256
 """The most notifications that wait for a slow client. Further ones are dropped."""
 
 
-class PostOffice(Protocol):
+class SignalRouter(Protocol):
     """Where a process gets what others send with `Store.signal`, by their address."""
 
     @property
@@ -46,7 +46,7 @@ class _Signal(msgspec.Struct, omit_defaults=True):
 class RetryForwarder:
     """Sends a retry to whoever has parked its call, and runs the retries that come for `parked`."""
 
-    def __init__(self, parked: ParkedCalls, router: PostOffice, store_seconds: float) -> None:
+    def __init__(self, parked: ParkedCalls, router: SignalRouter, store_seconds: float) -> None:
         self._parked = parked
         self._router = router
         self._patience = store_seconds + ALIVE_SECONDS

@@ -11,7 +11,7 @@ from adapters.legacy.reshape.payloads import NULL
 from adapters.legacy.servers.link import Link, SessionLost, is_question, own_request
 from adapters.legacy.servers.session import GOODBYE_SECONDS, OwnSession
 from gateway.background import BackgroundTasks
-from gateway.protocol.envelope import PROGRESS_TOKEN
+from gateway.protocol.envelope import LOG_LEVELS, PROGRESS_TOKEN
 from gateway.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, RpcError, error
 from gateway.protocol.jsonrpc import Fields, Message, Response, fields, load, raw
 from gateway.protocol.rounds import CAPABILITY_OF, ELICIT, ROOTS
@@ -57,7 +57,7 @@ class LiftedSession:
         self._changed = changed
         self._lost = lost
         self._own: OwnSession | None = None
-        self._log_level = len(shapes.LEVELS)
+        self._log_level = len(LOG_LEVELS)
         self._awaits_first_call = "roots" in declared
         self._kept: Message | None = None
         """A `roots/list` that came before the session's first call, for that call to ask."""
@@ -107,7 +107,7 @@ class LiftedSession:
     async def log_from(self, level: int, caller: Caller) -> None:
         """The old era has one level for a session, so it is the lowest that any call has asked for."""
         if level < self._log_level and "logging" in self.offered:
-            await self.request(caller, own_request("logging/setLevel", fields(level=shapes.LEVELS[level])))
+            await self.request(caller, own_request("logging/setLevel", fields(level=LOG_LEVELS[level])))
             self._log_level = min(level, self._log_level)
 
     def unsubscribe(self, uri: str) -> None:

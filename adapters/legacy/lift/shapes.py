@@ -15,6 +15,7 @@ from gateway.protocol.envelope import (
     CLIENT_INFO,
     LIST_KEYS,
     LOG_LEVEL,
+    LOG_LEVELS,
     MODERN_VERSION,
     MRTR_FIELDS,
     PROGRESS_TOKEN,
@@ -40,7 +41,6 @@ from gateway.upstream.seam import Request
 DISCOVER = "server/discover"
 LINK_REQUIRED = -32042
 """The user must visit a URL before the client sends the request again (2025-11-25, client/elicitation)."""
-LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
 _REMEMBERED_BYTES = 1024
 _ENVELOPE = frozenset({PROTOCOL_VERSION, CLIENT_CAPABILITIES, CLIENT_INFO, LOG_LEVEL})
@@ -85,7 +85,7 @@ def legacy_params(request: Request, token: str) -> Fields:
 def level_of(source: Fields, name: str) -> int:
     """A log level's rank. An absent or unknown level ranks above all."""
     level = load(source[name]) if name in source else None
-    return LEVELS.index(level) if level in LEVELS else len(LEVELS)
+    return LOG_LEVELS.index(level) if level in LOG_LEVELS else len(LOG_LEVELS)
 
 
 def offered(greeting: Fields) -> dict[str, Any]:

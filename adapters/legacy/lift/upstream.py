@@ -2,7 +2,7 @@
 
 from adapters.legacy.lift import shapes
 from adapters.legacy.lift.call import LiftedCall
-from adapters.legacy.lift.forwarding import PostOffice, RetryForwarder
+from adapters.legacy.lift.forwarding import RetryForwarder, SignalRouter
 from adapters.legacy.lift.listen import LiftedListen
 from adapters.legacy.lift.parked import (
     HANDLE_PREFIX,
@@ -45,7 +45,7 @@ class LiftedUpstream:
         roots: RootsFilter | None,
         limits: LegacyLimits,
         usage: Usage,
-        router: PostOffice,
+        router: SignalRouter,
     ) -> None:
         self._pool = pool
         self._roots = roots

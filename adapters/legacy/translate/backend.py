@@ -23,6 +23,7 @@ from gateway.background import Usage
 from gateway.protocol.envelope import (
     LIST_KEYS,
     LISTEN,
+    LOG_LEVELS,
     MRTR_FIELDS,
     PROGRESS_TOKEN,
     TASKS_EXTENSION,
@@ -35,8 +36,6 @@ from gateway.protocol.pages import pages
 from gateway.telemetry.causes import Failure, cause_of
 from gateway.telemetry.report import waits_for_answer
 from gateway.upstream.seam import Caller, Request, UpstreamFault, ignore
-
-LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
 _NOT_PASSED_ON = frozenset({*MRTR_FIELDS, "task", "_meta"})
 """Params that a server never gets. A client's own MRTR fields would skip a question or replay a state."""
