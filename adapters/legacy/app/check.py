@@ -5,8 +5,8 @@ from collections import defaultdict
 from contextlib import suppress
 
 from adapters.legacy.app.server import LegacyServer
-from adapters.legacy.lift.losses import losses
 from adapters.legacy.lift.pool import SessionPool
+from adapters.legacy.lift.shapes import losses
 from adapters.legacy.reshape.handshake import initialize_result
 from adapters.legacy.reshape.losses import of_calls, of_tool
 from adapters.legacy.reshape.payloads import EMPTY_LIST, UNREADABLE, objects

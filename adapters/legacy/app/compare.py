@@ -5,8 +5,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 
-from adapters.legacy.servers.child import Children
-from adapters.legacy.servers.child_probe import probe_command
+from adapters.legacy.servers.child import Children, probe_command
 from adapters.legacy.servers.client import LegacyClient
 from adapters.legacy.servers.held import HeldLink
 from adapters.legacy.servers.link import ServerSession, discard

@@ -10,8 +10,7 @@ from adapters.legacy.lift.forwarding import SignalRouter
 from adapters.legacy.lift.pool import NoRoom, SessionPool
 from adapters.legacy.lift.upstream import LiftedUpstream, has_handle
 from adapters.legacy.servers.access import PooledAccess
-from adapters.legacy.servers.child import Children
-from adapters.legacy.servers.child_probe import probe_command
+from adapters.legacy.servers.child import Children, probe_command
 from adapters.legacy.servers.held import HeldLink
 from adapters.legacy.servers.link import Link
 from adapters.legacy.servers.roots import RootsFilter

@@ -7,5 +7,4 @@ parked.py       finds a parked call by its *handle*, which the client holds as `
 forwarding.py   takes a retry to the process that has its call
 listen.py       `subscriptions/listen`
 shapes.py       the old era's messages as the new era's, without I/O
-losses.py       what a lifted client loses, for `eragate check`
 """

@@ -33,7 +33,7 @@ class SignalRouter(Protocol):
 
 
 class _Signal(msgspec.Struct, omit_defaults=True):
-    """One message between two processes about one forwarded retry. `retry` and `cancel` go to the call, and the rest come back."""
+    """One step of a forwarded retry. `retry` and `cancel` go to the call, and the rest come back."""
 
     kind: Literal["retry", "cancel", "alive", "notification", "response", "refusal"]
     ticket: str

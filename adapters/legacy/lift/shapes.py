@@ -1,5 +1,6 @@
 """LEGACY messages of an old server in the shapes of 2026-07-28, and a modern request as it can take it."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -163,3 +164,17 @@ def check_answer(method: str, answer: Fields) -> None:
     needed = {ELICIT: "action", SAMPLE: "content", ROOTS: "roots"}[method]
     if answer.get(needed, NULL) == NULL:
         raise RpcError(INVALID_PARAMS, f"Invalid inputResponses: the answer to {method} lacks {needed}")
+
+
+def losses(greeting: Fields, tools: list[Fields], is_command: bool) -> Iterator[str]:
+    """What a lifted client loses, for `eragate check`. `greeting` is the server's `initialize` result."""
+    if "tasks" in (as_object(load(greeting.get("capabilities", NULL))) or {}):
+        yield "tasks: a tool that may run as one runs as a plain call"
+    for tool in tools:
+        with suppress(*UNREADABLE):
+            if field(members(tool.get("execution", NULL)), "taskSupport", str) == "required":
+                yield f"{field(tool, 'name', str)} runs only as a task, so it cannot be called"
+    yield "what the server keeps in a session: the next call may get another one"
+    yield "logs and questions that come outside a call"
+    if is_command:
+        yield "time: a call that overlaps another, or follows one that gave roots, may have to start a child"

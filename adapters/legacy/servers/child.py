@@ -1,12 +1,31 @@
-"""LEGACY: a child process as the pipe of one session (2025-11-25, basic/transports, stdio)."""
+"""LEGACY: a child process as the pipe of one session, and its era (2026-07-28, basic/transports/stdio).
 
+An old server may refuse `server/discover`, ignore it, hang on it or exit. Silence alone proves nothing, since
+npx and uvx may still be downloading a modern one. So silence counts only against the time in which the same
+command answers `initialize`.
+"""
+
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from time import monotonic
 
-from adapters.legacy.servers.link import SessionLost
-from adapters.legacy.servers.pipe import Pipe, Receiver
+from adapters.legacy.servers.held import HeldLink
+from adapters.legacy.servers.link import ServerSession, SessionLost, discard, own_request
+from adapters.legacy.servers.pipe import OpenPipe, Pipe, Receiver
+from adapters.legacy.servers.session import PLAIN_PARAMS, try_session
+from adapters.legacy.settings import LegacyLimits
+from gateway.protocol.envelope import envelope
+from gateway.protocol.errors import RpcError
+from gateway.protocol.jsonrpc import Fields, Response, fields
 from gateway.upstream.child import ChildProcess, Command, start_child
-from gateway.upstream.seam import Caller
+from gateway.upstream.probe import Era, era_of
+from gateway.upstream.seam import Caller, NotSent, UpstreamFault
+
+ANSWER_SECONDS = 1
+"""How long a child that is running gets to answer `server/discover`."""
+HUNG_SECONDS = 10
+"""After this much silence a second child is tried. Not sooner: two first runs of npx may collide."""
 
 
 class Children:
@@ -43,3 +62,66 @@ class _ChildPipe:
     async def read(self) -> str:
         await self._child.ending.wait()
         return f"The server's process {await self._child.describe_end()}"
+
+
+async def probe_command(open_pipe: OpenPipe, limits: LegacyLimits) -> Era:
+    """The command's era, or else `UpstreamFault`. Either way, every child that this started has stopped."""
+    link = HeldLink(open_pipe, limits)
+    attempts = [asyncio.create_task(_ask(link))]
+    try:
+        await asyncio.wait(attempts, timeout=HUNG_SECONDS)
+        if attempts[0].done() and (era := attempts[0].result()):
+            return era
+        attempts.append(asyncio.create_task(_ask_against_clock(link)))
+        failure: UpstreamFault = NotSent("The server answers neither server/discover nor initialize")
+        for attempt in asyncio.as_completed(attempts):
+            try:
+                if era := await attempt:
+                    return era
+            except (UpstreamFault, RpcError) as problem:
+                failure = NotSent(f"The server answers neither server/discover nor initialize: {problem}")
+        raise failure
+    finally:
+        for task in attempts:
+            task.cancel()
+        await asyncio.gather(link.close(), *attempts, return_exceptions=True)
+
+
+async def _ask(link: HeldLink) -> Era | None:
+    """Ask a new child for its era. None if it ends, or is silent for `limits.server_seconds`."""
+    remote = await link.start(Caller())
+    discovery = asyncio.create_task(_send(link, remote, "server/discover", fields(_meta=envelope({}))))
+    handshake = asyncio.create_task(_takes_initialize(link, remote))
+    try:
+        await asyncio.wait([discovery, handshake], return_when=asyncio.FIRST_COMPLETED)
+        if not discovery.done() and handshake.result():
+            return "legacy"
+        response = await discovery
+        return era_of(response) if response else None
+    finally:
+        discovery.cancel()
+        handshake.cancel()
+
+
+async def _takes_initialize(link: HeldLink, remote: ServerSession) -> bool:
+    """The pauses give `server/discover` its time, before the child has read anything and after it has."""
+    await asyncio.sleep(ANSWER_SECONDS)
+    response = await _send(link, remote, "initialize", PLAIN_PARAMS)
+    await asyncio.sleep(ANSWER_SECONDS)
+    return response is not None and response.error is None
+
+
+async def _ask_against_clock(link: HeldLink) -> Era:
+    """Time a session, which also finishes any download. Then give a new child twice that long."""
+    began = monotonic()
+    await try_session(link, Caller())
+    with suppress(TimeoutError):
+        async with asyncio.timeout(2 * (monotonic() - began) + ANSWER_SECONDS):
+            return await _ask(link) or "legacy"
+    return "legacy"
+
+
+async def _send(link: HeldLink, remote: ServerSession, method: str, params: Fields) -> Response | None:
+    with suppress(UpstreamFault):
+        return await link.request(remote, Caller(), own_request(method, params), discard)
+    return None

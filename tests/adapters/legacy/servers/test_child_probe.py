@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from adapters.legacy.servers import child_probe
+from adapters.legacy.servers import child
 from adapters.legacy.servers.child import Children
 from adapters.legacy.settings import LegacyLimits
 from gateway.app.gateway import Gateway
@@ -15,7 +15,7 @@ from tests.support.waiting import eventually
 
 
 def probe(command):
-    return child_probe.probe_command(Children(Command(tuple(command)), 1 << 20).open, LegacyLimits())
+    return child.probe_command(Children(Command(tuple(command)), 1 << 20).open, LegacyLimits())
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ async def test_the_era_is_found_and_no_child_stays(runs, habit, era, children):
 
 @pytest.mark.parametrize(("habit", "era"), [("hang", "legacy"), ("slow", "modern")])
 async def test_a_second_child_tells_one_that_hangs_from_one_that_is_slow(runs, monkeypatch, habit, era):
-    monkeypatch.setattr(child_probe, "HUNG_SECONDS", 0.5)
+    monkeypatch.setattr(child, "HUNG_SECONDS", 0.5)
     assert await probe(runs.command(habit)) == era
 
 
