@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from gateway.settings.client_json.entry import EntryReader
-from gateway.settings.client_json.layout import list_servers
-from gateway.settings.client_json.limits import Skipped
-from gateway.settings.client_json.syntax import read_json
-from gateway.settings.client_json.variables import used_in
+from gateway.settings.client_files.entry import EntryReader
+from gateway.settings.client_files.layout import list_servers
+from gateway.settings.client_files.limits import Skipped
+from gateway.settings.client_files.syntax import read_document
+from gateway.settings.client_files.variables import used_in
 from gateway.settings.models import RESERVED_NAMES, Address, CannotRun
 from gateway.settings.secrets import SECRETS
 
@@ -39,7 +39,7 @@ class ServersFile:
 
 def read_servers_file(path: Path, own_addresses: Collection[Address | str] = ()) -> ServersFile:
     """`own_addresses` are where the gateway listens, and its public URL. A bad entry fails alone."""
-    document, repeated = read_json(path)
+    document, repeated = read_document(path)
     listing = list_servers(document, Path(os.path.abspath(path)))
     result = ServersFile(warnings=[f"{key!r} is written twice; the last one counts." for key in repeated])
     result.warnings += listing.warnings
@@ -49,11 +49,12 @@ def read_servers_file(path: Path, own_addresses: Collection[Address | str] = ())
     SECRETS.note_references(used_in(listing.unserved))
     mounts = _mount_names(listing.entries)
     for name, entry in listing.entries.items():
-        upstream = {}
+        upstream, used = {}, used_in(entry)
         try:
-            listing.limits.check_on(name)
+            listing.limits.check_on(name, entry)
             reader = EntryReader(entry, listing.variables, listing.limits, name)
             upstream = reader.read()
+            used |= reader.variables_used
             if "url" in upstream and any(_reaches(upstream["url"], own) for own in own_addresses):
                 raise Skipped("it points at this gateway")
         except Skipped as reason:
@@ -66,7 +67,7 @@ def read_servers_file(path: Path, own_addresses: Collection[Address | str] = ())
                 why = "the gateway's own route" if name in RESERVED_NAMES else "not fit for a URL"
                 result.warnings.append(f"{name!r} is served on /{mounts[name]}/mcp: its name is {why}.")
             result.warnings += [f"Server {name!r}: {warning}" for warning in reader.warnings]
-        result.variables[mounts[name]] = used = used_in(entry)
+        result.variables[mounts[name]] = used
         SECRETS.note_references(used, upstream.get("url", ""))
     return result
 

@@ -19,7 +19,7 @@ def serve(tmp_path, monkeypatch):
     """Serves the first of the files, whose paths start at the home folder."""
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(tmp_path))
-    for name in ("GEMINI_CLI_HOME", "CLAUDE_CONFIG_DIR"):
+    for name in ("GEMINI_CLI_HOME", "CLAUDE_CONFIG_DIR", "CODEX_HOME", "XDG_CONFIG_HOME"):
         monkeypatch.delenv(name, raising=False)
 
     def serve(files, **flags):
@@ -86,6 +86,69 @@ def test_claude_codes_denials_are_its_mounts_filter(serve):
     assert offered(serve(files)) == all_but("rm")
 
 
+@pytest.mark.parametrize(
+    ("keys", "tools"),
+    [
+        ('enabled_tools = ["rm", "a1", "get_*"]\ndisabled_tools = ["rm"]', ["a1"]),
+        ('enabled_tools = ["*"]', []),
+        ('tools.rm.approval_mode = "prompt"\n[tools]\nit_rm = false\n[sandbox]\nmode = "read-only"', TOOLS),
+    ],
+)
+def test_codexs_lists_are_its_mounts_filter(serve, keys, tools):
+    assert offered(serve({".codex/config.toml": f'[mcp_servers.it]\ncommand = "run"\n{keys}'})) == tools
+
+
+SWITCHES = {"context_servers": {"it": {"tools": {"rm": False, "a[1]": True}}}}
+PERMISSIONS = {"mcp:it:rm": {"default": "deny"}, "mcp:it:a1": {"default": "confirm"}, "mcp:it:get_a": {}}
+
+
+@pytest.mark.parametrize(
+    ("agent", "tools"),
+    [
+        ({"profiles": {"write": SWITCHES}}, all_but("rm")),
+        ({"profiles": {"mine": SWITCHES}}, TOOLS),
+        ({"profiles": {"mine": SWITCHES}, "default_profile": "mine"}, ["a[1]"]),
+        ({"default_profile": "minimal"}, []),
+        ({"tool_permissions": {"tools": PERMISSIONS}}, all_but("rm")),
+        ({"tool_permissions": {"tools": PERMISSIONS, "default": "deny"}}, ["a1"]),
+    ],
+)
+def test_zeds_default_profile_and_permissions_are_its_mounts_filter(serve, agent, tools):
+    project = {"shop/.zed/settings.json": {"context_servers": {"it": RUN}}}
+    served = serve(project | {".config/zed/settings.json": {"agent": agent}})
+    assert offered(served) == tools
+    assert served.warnings == ([] if tools else ["Server 'it': the client's settings hide all its tools."])
+
+
+def test_opencodes_rules_for_all_projects_lie_beneath_a_projects(serve):
+    project = {"mcp": {"it": RUN}, "permission": {"it_a1": "allow"}}
+    users = {"tools": {"it_rm": False}, "permission": {"it_a1": "deny"}}
+    served = serve({"shop/opencode.json": project, ".config/opencode/opencode.json": users})
+    assert offered(served) == all_but("rm")
+
+
+def test_a_claude_code_plugin_is_limited_under_its_own_name(serve):
+    plugin = {"v1/.mcp.json": {"it": RUN}, "v1/.claude-plugin/plugin.json": {"name": "crm"}}
+    denied = {"permissions": {"deny": ["mcp__plugin_crm_it__rm"]}, "enabledPlugins": {"crm@shop": True}}
+    assert offered(serve(plugin | {".claude/settings.json": denied})) == all_but("rm")
+    assert "it" in serve(plugin | {".claude/settings.json": {"enabledPlugins": {"crm@shop": False}}}).skipped
+
+
+def test_claude_code_denies_a_server_by_name_command_or_url(serve):
+    servers = {"a": RUN, "b": RUN | {"args": ["b"]}, "c": {"url": "https://crm.example/mcp"}, "d": RUN}
+    rules = [{"serverName": "a"}, {"serverCommand": ["run", "b"]}, {"serverUrl": "https://*.example/*"}]
+    served = serve(
+        {"shop/.mcp.json": {"mcpServers": servers}, ".claude/settings.json": {"deniedMcpServers": rules}}
+    )
+    assert (list(served.skipped), list(served.settings.servers)) == ([*"abc"], ["d"])
+
+
+def test_vs_codes_sandbox_is_only_for_the_entries_that_ask_for_it(serve):
+    servers = {"it": RUN | {"sandboxEnabled": True}, "other": RUN}
+    served = serve({"mcp.json": {"servers": servers, "sandbox": {"filesystem": {"denyRead": ["/"]}}}})
+    assert (list(served.failed), list(served.settings.servers)) == (["it"], ["other"])
+
+
 def test_a_table_of_tools_only_narrows_the_entrys(serve):
     files = {"mcp.json": {"mcpServers": {"it": RUN | {"includeTools": ["get_a", "rm", "rm_all", "a1"]}}}}
     own = {"it": {"tools": {"allow": ["get*", "rm*"], "deny": ["rm"]}}}
@@ -106,7 +169,7 @@ def test_a_table_of_tools_only_narrows_the_entrys(serve):
     ],
 )
 def test_a_limit_that_cannot_be_honoured_fails_its_entry_alone(serve, entry, keys, reason):
-    served = serve({"mcp.json": {"servers": {"it": RUN | entry, "other": REMOTE}, **keys}})
+    served = serve({"mcp.json": {"mcpServers": {"it": RUN | entry, "other": REMOTE}, **keys}})
     assert list(served.settings.servers) == ["other"]
     assert reason in served.failed["it"]
 

@@ -25,7 +25,8 @@ def home(tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
     for name, value in {"HOME": home, "USERPROFILE": home, "TOKEN": SECRET, "EMPTY": ""}.items():
         monkeypatch.setenv(name, str(value))
-    monkeypatch.delenv("UNSET", raising=False)
+    for name in ("UNSET", "XDG_CONFIG_HOME", "CODEX_HOME", "GEMINI_CLI_HOME", "CLAUDE_CONFIG_DIR"):
+        monkeypatch.delenv(name, raising=False)
     return home
 
 
@@ -37,7 +38,7 @@ def project(home):
 
 @pytest.fixture
 def read(project):
-    def read(content, name=".mcp.json", **options):
+    def read(content, name="mcp.json", **options):
         file = project / name
         file.parent.mkdir(parents=True, exist_ok=True)
         text = content if isinstance(content, str | bytes) else json.dumps(content)
@@ -70,7 +71,7 @@ def test_the_example_is_read_without_warnings(monkeypatch):
 
 LOCAL = {"command": "uvx", "args": ["git"]}
 DIALECTS = {
-    ".mcp.json": {
+    "mcp.json": {
         "mcpServers": {
             "git": {"type": "stdio", **LOCAL, "env": {"KEY": "${TOKEN}"}},
             "crm": {"type": "http", "url": URL, "headers": {"Authorization": "Bearer ${TOKEN}"}},
@@ -106,6 +107,35 @@ DIALECTS = {
             "crm": {"serverUrl": URL, "headers": {"Authorization": "Bearer ${file:~/token}"}},
         }
     },
+    ".zed/settings.json": {
+        "context_servers": {
+            "git": {"source": "custom", "enabled": True, **LOCAL, "env": {"KEY": SECRET}},
+            "crm": {"url": URL, "headers": BEARER},
+        }
+    },
+    "older-zed.json": {
+        "context_servers": {
+            "git": {"command": {"path": "uvx", "args": ["git"], "env": {"KEY": SECRET}}, "settings": {}},
+            "crm": {
+                "command": "npx",
+                "args": ["mcp-remote", URL, "--header", "Authorization:Bearer ${TOKEN}"],
+            },
+        }
+    },
+    ".codex/config.toml": f"""
+        tools.web_search = false
+        [projects."/elsewhere"]
+        trust_level = "trusted"
+        [mcp_servers.git]
+        command = "uvx"
+        args = ["git"]
+        env = {{
+            KEY = "{SECRET}",
+        }}
+        [mcp_servers.crm]
+        url = "{URL}"
+        bearer_token_env_var = "TOKEN"
+    """,
     "opencode.jsonc": {
         "mcp": {
             "git": {"type": "local", "command": ["uvx", "git"], "environment": {"KEY": "{env:TOKEN}"}},
@@ -135,7 +165,8 @@ def test_claude_codes_own_file_gives_the_users_servers_and_the_current_projects(
     }
     users = {"mine": LOCAL, "both": LOCAL, "off": LOCAL}
     result = read({"mcpServers": users, "projects": projects}, "../.claude.json")
-    assert result.servers == {"mine": {"command": ["uvx", "git"]}, "both": {"url": URL}}
+    mine = {"command": ["uvx", "git"], "env": {"CLAUDE_PROJECT_DIR": str(project)}}
+    assert result.servers == {"mine": mine, "both": {"url": URL}}
     assert list(result.skipped) == ["off"]
     assert result.warnings == ["Start eragate in '/elsewhere' to serve that project's 'theirs'."]
 
@@ -189,7 +220,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, project, encoding
 def test_an_invalid_file_is_refused_without_quoting_it(read, text, said):
     with pytest.raises(CannotRun, match=said) as refusal:
         read(text)
-    assert ".mcp.json" in str(refusal.value)
+    assert "mcp.json" in str(refusal.value)
     assert SECRET not in "".join(traceback.format_exception(refusal.value))
 
 
@@ -253,6 +284,11 @@ def test_a_file_for_all_projects_never_takes_the_home_folder_for_the_workspace(r
         ({"url": URL, "headers": {"Authorization: hunter2": None}}, "name is not valid"),
         (command(f"npx mcp-remote {URL} --header hunter2"), "NAME:VALUE"),
         (command("npx mcp-remote"), "no URL"),
+        (command(f"npx mcp-remote {URL} --header-file hunter2"), "Cannot read mcp-remote's --header-file"),
+        ({"url": URL, "headersHelper": "echo hunter2"}, "Only the client can honour headersHelper"),
+        ({"url": URL, "authProviderType": "google_credentials"}, "authProviderType"),
+        ({"url": URL, "bearer_token_env_var": "hunter2"}, "bearer_token_env_var names is not set"),
+        ({**LOCAL, "environment_id": "remote"}, "environment_id"),
         ({"args": ["hunter2"]}, "no command"),
         ("hunter2", "should be an object"),
     ],
@@ -295,6 +331,119 @@ def test_mcp_remote_becomes_its_url(one, launcher):
     assert (result.servers, result.warnings) == ({"it": {"url": URL, "headers": BEARER}}, [])
 
 
+def test_mcp_remotes_header_file_is_read_from_the_commands_folder(one, project):
+    lines = "# Signed by hand\n\n  Authorization: Bearer ${TOKEN}\nX-A: file\nX-B: file"
+    (project / "headers").write_text(lines, "utf-8-sig", newline="\r\n")
+    result = one(command(f"npx mcp-remote --header X-A:1 --header-file headers {URL} --header X-B:2"))
+    assert result.servers["it"] == {"url": URL, "headers": {"X-A": "file", "X-B": "2", **BEARER}}
+    assert (result.warnings, result.variables["it"]) == ([], {"TOKEN"})
+
+
+def test_vs_code_fills_in_the_home_folder_and_adds_to_the_path(read, one, home):
+    entry = {**command("~/x ~/data ~ a~ ~root --in=~/b"), "env": {"PATH": "/more"}}
+    assert read({"servers": {"it": entry}}, "../.config/Code/User/mcp.json").servers["it"] == {
+        "command": [f"{home}/x", f"{home}/data", str(home), "a~", "~root", "--in=~/b"],
+        "env": {"PATH": f"{os.environ['PATH']}{os.pathsep}/more"},
+        "cwd": str(home),
+    }
+    elsewhere = one(entry).servers["it"]
+    assert (elsewhere["command"][1], elsewhere["env"]) == ("~/data", {"PATH": "/more"})
+
+
+@pytest.mark.parametrize("name", [".mcp.json", ".claude-plugin/plugin.json"])
+def test_a_claude_code_plugin_knows_its_folder_and_starts_in_the_current_one(read, project, name):
+    result = read({"mcpServers": {"it": command("${CLAUDE_PLUGIN_ROOT}/x ${CLAUDE_PROJECT_DIR}")}}, name)
+    assert result.servers["it"] == {
+        "command": [f"{project}/x", os.getcwd()],
+        "env": {"CLAUDE_PLUGIN_ROOT": str(project), "CLAUDE_PROJECT_DIR": os.getcwd()},
+    }
+
+
+def test_claude_code_gives_a_command_the_variables_of_its_settings(read, project):
+    read({"env": {"A": "all", "B": "all"}, "mcpServers": {}}, ".claude/settings.json")
+    result = read({"mcpServers": {"it": {**LOCAL, "env": {"B": "own"}}}}, ".mcp.json")
+    assert result.servers["it"]["env"] == {"A": "all", "B": "own", "CLAUDE_PROJECT_DIR": str(project)}
+
+
+def test_gemini_cli_finds_variables_in_its_env_file(read, home):
+    (home / ".gemini").mkdir()
+    (home / ".gemini/.env").write_text("UNSET=file\nTOKEN=file")
+    result = read({"mcpServers": {"it": command("x $UNSET $TOKEN")}}, ".gemini/settings.json")
+    assert result.servers["it"]["command"] == ["x", "file", SECRET]
+
+
+def test_codex_fills_in_nothing_but_the_variables_that_an_entry_names(read, project):
+    result = read(
+        f"""
+        [mcp_servers.a]
+        command = "x"
+        args = ["~/a", "${{UNSET}}"]
+        env_vars = [{{ name = "TOKEN" }}, "UNSET"]
+        env.A = "$TOKEN"
+        tools.rm.approval_mode = "prompt"
+        [mcp_servers.b]
+        url = "{URL}"
+        http_headers = {{ A = "1", B = "2" }}
+        env_http_headers = {{ A = "TOKEN", B = "EMPTY", C = "UNSET" }}
+        [mcp_servers.c]
+        command = 2026-07-28
+        """,
+        "config.toml",
+    )
+    assert result.servers == {
+        "a": {
+            "command": ["x", "~/a", "${UNSET}"],
+            "env": {"TOKEN": SECRET, "A": "$TOKEN"},
+            "cwd": str(project),
+        },
+        "b": {"url": URL, "headers": {"A": SECRET, "B": "2"}},
+    }
+    assert result.warnings == [
+        "Server 'a': 'env.A' is passed on as written.",
+        "Server 'a': 'tools' is ignored.",
+    ]
+    assert (result.variables["b"], list(result.failed)) == ({"TOKEN", "EMPTY", "UNSET"}, ["c"])
+
+
+def test_codex_lays_a_projects_entry_over_the_users(read, home):
+    read('mcp_servers.it = { command = "x", env.A = "1", env_vars = ["TOKEN"] }', "../.codex/config.toml")
+    (home / ".codex/.env").write_text("TOKEN=file")
+    result = read('mcp_servers.it.env.B = "2"', ".codex/config.toml")
+    assert result.servers["it"]["env"] == {"TOKEN": "file", "A": "1", "B": "2"}
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ('[mcp_servers.a]\ncommand = "C:\\Users\\hunter2"', "line 2. Write each backslash"),
+        ('[mcp_servers.a]\ncommand = "C:\\hunter2"', "line 2. Write each backslash"),
+        ("[mcp_servers.a]\nenv.A = hunter2", "line 2"),
+        ("[mcp_servers.a]\nenv.A = 1hunter2", "line 2"),
+        ('[mcp_servers.a]\nurl = "hunter2"\nurl = "hunter2"', '"url" already exists'),
+        ('[servers.a]\nurl = "hunter2"', r"no \[mcp_servers.NAME\]"),
+        ("#" * 500_001, "more than 500,000 characters"),
+    ],
+    ids=lambda value: value[-20:],
+)
+def test_invalid_toml_is_refused_without_quoting_it(read, text, said):
+    with pytest.raises(CannotRun, match=said) as refusal:
+        read(text, "config.toml")
+    assert SECRET not in "".join(traceback.format_exception(refusal.value))
+
+
+def test_what_only_zed_can_start_fails_alone(read):
+    servers = {
+        "extension": {"settings": {"key": SECRET}},
+        "shell": {"command": "cd /srv && ./serve", "args": []},
+        "off": {"enabled": False, "settings": {}},
+        "it": command("x ${UNSET} ~/a"),
+    }
+    result = read({"context_servers": servers})
+    assert [server["command"] for server in result.servers.values()] == [["x", "${UNSET}", "~/a"]]
+    assert "extension's server" in result.failed["extension"] and "to a shell" in result.failed["shell"]
+    assert list(result.skipped) == ["off"]
+
+
 def test_a_whole_command_line_is_split(one):
     line = f'npx mcp-remote {URL} --header "Authorization: Bearer ${{TOKEN}}"'
     for entry in ({"command": line}, command(["cmd", "/c", line])):
@@ -308,6 +457,7 @@ def test_a_whole_command_line_is_split(one):
         f"docker run image mcp-remote {URL}",
         f"npx @acme/mcp-remote {URL}",
         f"npx -p mcp-remote mcp-remote-client {URL}",
+        f"npx mcp-remote {URL} --header-command ./sign",
         "npx server-filesystem /src/eragate",
         "eragate notes --stdio",
     ],
@@ -324,6 +474,9 @@ def test_other_commands_stay_commands(one, line):
         {"url": "https://TOOLS.example:443/gate/git/mcp"},
         command("npx mcp-remote http://127.0.0.1:8080/mcp"),
         command("eragate stdio --upstream ${UNSET}"),
+        command(f"eragate stdio --upstream {URL}"),
+        command("eragate stdio --upstream https://crm.example/it/mcp --deny-tool rm"),
+        command("eragate stdio --upstream http://127.0.0.1:8080/it/mcp"),
         command("uvx eragate@0.1 stdio"),
         command("cmd /c C:\\bin\\eragate.exe stdio"),
     ],
@@ -352,7 +505,7 @@ def test_keys_that_are_not_honoured_are_named(read):
         "Server 'a': 'env.X' is ignored.",
         "Server 'a': 'autoApprove', 'timeout' are ignored.",
         "Server 'b': '--resource', 'env.CA' are ignored.",
-        "Server 'b': its URL is used without mcp-remote, and so without mcp-remote's sign-in.",
+        "Server 'b': its URL is used without the command, and so without the command's sign-in.",
         "Server 'c': 'headers.Key' is passed on as written; for a variable, write ${NAME}.",
         "Server 'c': 'oauth' is ignored.",
     ]

@@ -4,13 +4,15 @@ import json
 import os
 import re
 from collections import ChainMap
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import MutableMapping
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
-from typing import Self
+from typing import Any, Literal, Self
 
-from gateway.settings.client_json.syntax import read_text
+from gateway.settings.client_files.syntax import as_list, as_table, at, read_text
 from gateway.settings.models import CannotRun
+
+Dialect = Literal["claude", "codex", "gemini", "opencode", "vscode", "zed", "plain"]
 
 _REFERENCE = re.compile(
     r"""
@@ -28,9 +30,11 @@ SURELY_A_VARIABLE = re.compile(r"(?<![^\s=:/])\$[A-Z_][A-Z0-9_]+\b")
 _USE = re.compile(r'(?:\$\{?(?:env:)?|\{env:|"(?:-e|--env)", "(?=\w+"))(\w+)')
 
 
-def used_in(entry: object) -> set[str]:
+def used_in(entry: Any) -> set[str]:
     """The names of the variables that an entry uses, even one that is turned off or broken."""
-    return set(_USE.findall(json.dumps(entry)))
+    codex = [at(each, "name") or each for each in as_list(at(entry, "env_vars"))]
+    codex += [at(entry, "bearer_token_env_var"), *as_table(at(entry, "env_http_headers")).values()]
+    return {*_USE.findall(json.dumps(entry, default=str)), *(it for it in codex if isinstance(it, str))}
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,30 +43,41 @@ class Variables:
 
     folder: Path
     project: Path | None
-    bare_names: bool  # Gemini CLI's $NAME
-    bare_braces: bool  # opencode's {env:NAME} and {file:PATH}
-    values: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    dialect: Dialect
+    values: MutableMapping[str, str]
+    passed_on: dict[str, str]
+    """What the client adds to the environment of every command."""
 
-    def overridden_by(self, values: dict[str, str]) -> Self:
-        return replace(self, values=ChainMap(values, os.environ))
+    @property
+    def start(self) -> Path | None:
+        """Where commands and paths start. None is the current folder."""
+        return self.project or (Path(os.path.expanduser("~")) if self.dialect == "vscode" else None)
+
+    @property
+    def is_literal(self) -> bool:
+        return self.dialect in ("codex", "zed")
+
+    def of_mcp_remote(self, env: dict[str, str]) -> Self:
+        """mcp-remote fills in its headers itself, from the environment that the entry gives it."""
+        dialect = "plain" if self.is_literal else self.dialect
+        return replace(self, dialect=dialect, values=ChainMap(env, self.values))
 
     def falling_back_on(self, values: dict[str, str]) -> Self:
-        return replace(self, values=ChainMap(os.environ, values))
+        return replace(self, values=ChainMap(self.values, values))
 
     def expand(self, text: str) -> str:
         """The text with its references filled in. What a reference brings in is not expanded again."""
-        return _REFERENCE.sub(self._replace, text)
+        return text if self.is_literal else _REFERENCE.sub(self._replace, text)
 
     def path(self, text: str, key: str) -> Path:
-        """A path from the project's folder, or from the current one if the file belongs to no project."""
-        return _absolute(self.expand(text), self.project or Path.cwd(), key)
+        return _absolute(self.expand(text), self.start or Path.cwd(), key)
 
     def _replace(self, match: re.Match[str]) -> str:
         if match["braced"] is not None:
             value = self._resolve(match["braced"])
         elif match["bare_braces"]:
-            value = self._resolve(match["bare_braces"]) if self.bare_braces else None
-        elif not self.bare_names:
+            value = self._resolve(match["bare_braces"]) if self.dialect == "opencode" else None
+        elif self.dialect != "gemini":
             value = None
         elif SURELY_A_VARIABLE.match(match.string, match.start()):
             value = self._lookup(match["bare_name"])
@@ -76,6 +91,8 @@ class Variables:
             return os.sep
         if reference == "userHome":
             return os.path.expanduser("~")
+        if reference == "extensionPath":
+            return str(self.folder)
         if variable := _ENVIRONMENT.fullmatch(reference):
             return self._lookup(variable["name"], variable["default"])
         kind, colon, rest = reference.partition(":")

@@ -1,5 +1,6 @@
-"""Reads a client's file as text, and as JSON with comments and trailing commas."""
+"""Reads a client's file as text, as TOML, and as JSON with comments and trailing commas."""
 
+import io
 import json
 import re
 from collections import Counter
@@ -9,6 +10,8 @@ from typing import Any
 
 from gateway.settings.models import MIB, CannotRun
 
+Table = dict[str, Any]
+
 FILE_BYTES = 64 * MIB
 # json5 reads about 150,000 characters a second. Plain JSON, such as a large ~/.claude.json, never reaches it.
 COMMENTED_CHARACTERS = 500_000
@@ -16,6 +19,20 @@ BACKSLASH_HINT = "Write each backslash of a Windows path twice, or use /"
 
 _COMMENT_OR_STRING = re.compile(r"""//[^\n]*|/\*.*?(?:\*/|\Z)|(["'])(?:\\.|(?!\1)[^\\\n])*\1?""", re.DOTALL)
 _ESCAPE = re.compile(r"""\\(?:["'\\/bfnrt]|u[0-9a-fA-F]{4}|(?P<unknown>.))""", re.DOTALL)
+
+
+def at(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = as_table(value).get(key)
+    return value
+
+
+def as_table(value: Any) -> Table:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
 
 
 def read_text(file: Path, called: str) -> str:
@@ -31,7 +48,14 @@ def read_text(file: Path, called: str) -> str:
         raise CannotRun(f"Cannot read {called}: save it as UTF-8") from None
 
 
-def read_json(file: Path) -> tuple[Any, list[str]]:
+def read_env_file(file: Path, called: str) -> dict[str, str]:
+    from dotenv import dotenv_values
+
+    found = dotenv_values(stream=io.StringIO(read_text(file, called)), interpolate=False)
+    return {name: value for name, value in found.items() if value is not None}
+
+
+def read_document(file: Path) -> tuple[Any, list[str]]:
     """The file's value, and the keys that one object holds twice. As in the clients, the last one counts."""
     text = read_text(file, str(file))
     if not text.strip():
@@ -46,12 +70,28 @@ def read_json(file: Path) -> tuple[Any, list[str]]:
         return built
 
     try:
+        if ".toml" in file.suffixes:
+            return _parse_toml(text, file), []
         return _parse(text, build_object), list(repeated)
     except json.JSONDecodeError as problem:
         place = f"line {problem.lineno}, column {problem.colno}"
         raise CannotRun(f"{file} is not valid JSON at {place}. {problem.msg}.") from None
     except (RecursionError, ValueError):
         raise CannotRun(f"Cannot read {file}: it is nested too deeply, or a number is too long") from None
+
+
+def _parse_toml(text: str, file: Path) -> Table:
+    """Codex reads TOML 1.1, whose inline tables may span lines. tomllib does not."""
+    from tomlkit import exceptions, parse
+
+    if len(text) > COMMENTED_CHARACTERS:
+        raise CannotRun(f"Cannot read {file}: it has more than {COMMENTED_CHARACTERS:,} characters")
+    try:
+        return parse(text).unwrap()
+    except (exceptions.InvalidCharInStringError, exceptions.InvalidUnicodeValueError) as problem:
+        raise CannotRun(f"{file} is not valid TOML at line {problem.line}. {BACKSLASH_HINT}.") from None
+    except exceptions.TOMLKitError as problem:
+        raise CannotRun(f"{file} is not valid TOML: {problem}") from None
 
 
 def _parse(text: str, build_object: Callable[[Iterable[tuple[str, Any]]], Any]) -> Any:

@@ -1,23 +1,31 @@
 """Turns one server's entry into the keys of an upstream."""
 
-import io
 import json
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from gateway.settings.client_json.commands import McpRemote, as_mcp_remote, launches_gateway, split_line
-from gateway.settings.client_json.limits import ClientLimits, Skipped, at
-from gateway.settings.client_json.syntax import BACKSLASH_HINT, read_text
-from gateway.settings.client_json.tools import FILTER_KEYS, ToolLimits
-from gateway.settings.client_json.variables import SURELY_A_VARIABLE, Variables
+from gateway.settings.client_files.commands import McpRemote, as_mcp_remote, launches_gateway, split_line
+from gateway.settings.client_files.limits import FILTER_KEYS, ClientLimits, Skipped, ToolLimits
+from gateway.settings.client_files.syntax import BACKSLASH_HINT, at, read_env_file, read_text
+from gateway.settings.client_files.variables import SURELY_A_VARIABLE, Variables, used_in
 from gateway.settings.models import HEADER_NAME, CannotRun, check_url
 
 _URL_KEYS = ("httpUrl", "serverUrl", "url")
 LOCATION_KEYS = (*_URL_KEYS, "command")
 
 _NO_SANDBOX = "{} asks for a sandbox, and the gateway has none. Remove that key to run it unconfined"
+
+# The keys for what only the client can do, each with the value that asks for nothing.
+_ONLY_THE_CLIENT = {
+    "headersHelper": "",
+    "http_headers_helper": "",
+    "authProviderType": "dynamic_discovery",
+    "environment_id": "local",
+    "experimental_environment": "local",
+}
 
 # "C:\new\tools" is valid JSON, with a line feed and a tab in it.
 _ESCAPED_PATH = re.compile(r"(?:[A-Za-z]:|\.\.?)(?:\\.*)?[\b\f\n\r\t]")
@@ -35,17 +43,26 @@ class EntryReader:
     def __init__(self, entry: Any, variables: Variables, limits: ClientLimits, name: str) -> None:
         if not isinstance(entry, dict):
             raise CannotRun("It should be an object with a command or a url")
+        if isinstance(nested := entry.get("command"), dict):  # Zed's older form
+            entry = entry | nested | {"command": nested.get("path"), "path": None}
         self._unread = {key: value for key, value in entry.items() if value is not None}
         self._variables = variables
+        self._dialect = variables.dialect
         self._limits = limits
         self._name = name
         self._ignored_tools: list[str] = []
         self.warnings: list[str] = []
+        self.variables_used: set[str] = set()
+        """Those that are named in other files than the entry's."""
 
     def read(self) -> dict[str, Any]:
         """Raises `Skipped`, or `CannotRun` with the reason why this entry cannot be served."""
         if self._switch("disabled", False) | (not self._switch("enabled", True)):
             raise Skipped("it is disabled")
+        for key, nothing in _ONLY_THE_CLIENT.items():
+            if self._unread.pop(key, nothing) != nothing:
+                raise CannotRun(f"Only the client can honour {key}. Remove that key to serve it without")
+        self._unread.pop("source", None)  # Zed's note of where the entry came from
         # The gateway probes for the transport, so the type only chooses between a command and a URL.
         local = self._unread.pop("type", None) in ("stdio", "local") and self._unread.get("command")
         url_key = next((key for key in _URL_KEYS if self._unread.get(key)), None)
@@ -53,10 +70,14 @@ class EntryReader:
             upstream = self._from_url(url_key)
         elif self._unread.get("command"):
             upstream = self._from_command()
+        elif self._dialect == "zed":
+            raise CannotRun("It has no command and no url. Only Zed can start an extension's server")
         else:
             raise CannotRun("It has no command and no url")
         self._refuse_sandbox("command" in upstream)
         upstream["tools"] = self._tools().as_keys()
+        if upstream["tools"].get("allow") == []:
+            self.warnings.append("the client's settings hide all its tools.")
         self._warn_of([key for key, value in self._unread.items() if value])
         return {key: value for key, value in upstream.items() if value}
 
@@ -73,7 +94,8 @@ class EntryReader:
     def _tools(self) -> ToolLimits:
         tools = self._limits.tools_of(self._name)
         for key in FILTER_KEYS:
-            if key in self._unread:
+            # Codex's `tools` says how each is approved.
+            if key in self._unread and (key, self._dialect) != ("tools", "codex"):
                 tools.add_list(key, self._unread.pop(key))
         for pattern in self._ignored_tools:
             tools.add_ignored(pattern)
@@ -81,36 +103,56 @@ class EntryReader:
 
     def _from_url(self, key: str) -> dict[str, Any]:
         url = self._variables.expand(_text(self._unread.pop(key), key))
-        return _remote(url, self._expanded(self._table("headers"), "headers").items())
+        headers = self._expanded("headers") | self._expanded("http_headers")
+        for name, variable in self._expanded("env_http_headers").items():
+            if value := self._variables.values.get(variable, "").strip():
+                headers[name] = value
+        if variable := _text(self._unread.pop("bearer_token_env_var", ""), "bearer_token_env_var"):
+            if not (token := self._variables.values.get(variable)):
+                # People paste the token itself there.
+                raise CannotRun("The variable that bearer_token_env_var names is not set")
+            headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
+            headers["Authorization"] = f"Bearer {token}"
+        return _remote(url, headers.items())
 
     def _from_command(self) -> dict[str, Any]:
         words = self._command()
-        if launches_gateway(words):
+        remote = as_mcp_remote(words, self._name)
+        if launches_gateway(words) and not remote:
             raise Skipped("it runs eragate itself")
         env = self._environment()
-        if remote := as_mcp_remote(words):
-            return self._from_mcp_remote(remote, env)
+        written = _text(self._unread.pop("cwd", ""), "cwd")
+        cwd = self._variables.path(written, "cwd") if written else self._variables.start
+        if remote:
+            return self._from_mcp_remote(remote, env, cwd)
         command = [*map(self._variables.falling_back_on(env).expand, words)]
         if launches_gateway(command):
             raise Skipped("it runs eragate itself")
         if not command[0].strip():
             raise CannotRun("The command is empty")
         command[0] = os.path.expanduser(command[0])
-        written = _text(self._unread.pop("cwd", ""), "cwd")
-        cwd = self._variables.path(written, "cwd") if written else self._variables.project
-        return {"command": command, "env": env, "cwd": cwd and str(cwd)}
+        if self._dialect == "vscode":
+            command = [_with_home(word) for word in command]
+        return {"command": command, "env": self._variables.passed_on | env, "cwd": cwd and str(cwd)}
 
-    def _from_mcp_remote(self, remote: McpRemote, env: dict[str, str]) -> dict[str, Any]:
-        # mcp-remote fills in its headers itself, from the environment that the entry gives it.
-        expand = self._variables.overridden_by(env).expand
-        headers = [expand(header).partition(":") for header in remote.headers]
+    def _from_mcp_remote(self, remote: McpRemote, env: dict[str, str], cwd: Path | None) -> dict[str, Any]:
+        expand = self._variables.of_mcp_remote(env).expand
+        lines = []
+        for flag, value in remote.flags:
+            if flag == "--header":
+                lines.append(value)
+            elif flag == "--header-file":
+                text = read_text(Path(cwd or "", _with_home(expand(value))), "mcp-remote's --header-file")
+                lines += re.findall(r"^[ \t]*([^#\s].*)", text, re.MULTILINE)
+        self.variables_used |= used_in(lines)
+        headers = [expand(line).partition(":") for line in lines]
         if not all(colon for _, colon, _ in headers):
-            raise CannotRun("A --header of mcp-remote should be NAME:VALUE")
-        self._ignored_tools = [*map(expand, remote.ignored_tools)]
-        words = set(re.findall(r"\w+", " ".join([remote.url, *remote.headers])))
+            raise CannotRun("Each header for mcp-remote should be NAME:VALUE")
+        self._ignored_tools = [*map(expand, remote.values("--ignore-tool"))]
+        words = set(re.findall(r"\w+", " ".join([remote.url, *lines])))
         self._warn_of([*remote.other_flags, *(f"env.{name}" for name in env if name not in words)])
         if not headers:
-            self.warnings.append("its URL is used without mcp-remote, and so without mcp-remote's sign-in.")
+            self.warnings.append("its URL is used without the command, and so without the command's sign-in.")
         return _remote(expand(remote.url), [(name, value) for name, _, value in headers])
 
     def _command(self) -> list[str]:
@@ -119,46 +161,45 @@ class EntryReader:
             raise CannotRun('args should be a list, such as ["a", "b"]')
         if not isinstance(command, list):
             line = _text(command, "command").strip()
-            # Cursor takes a whole command line here. A path with a space in it is still one word.
+            if self._dialect == "zed" and not arguments and re.search(r"[$|&;<>*]|\s~|^\w+=", line):
+                raise CannotRun("Zed gives this line to a shell. Name the shell as command, and use args")
+            # Cursor and Zed take a whole command line here. A path with a space in it is still one word.
             command = split_line(line) if re.match(r"[\w.-]+\s", line) and not arguments else [line]
         return [_text(word, "command") for word in command] + [_text(word, "args") for word in arguments]
 
     def _environment(self) -> dict[str, str]:
-        env: dict[str, str] = {}
+        known = self._variables.values
+        names = used_in({"env_vars": self._unread.pop("env_vars", None)})
+        env = {name: known[name] for name in sorted(names) if name in known}
         if written := _text(self._unread.pop("envFile", ""), "envFile"):
-            from dotenv import dotenv_values
-
             file = self._variables.path(written, "envFile")
-            lines = io.StringIO(read_text(file, f"the envFile {str(file)!r}"))
-            found = dotenv_values(stream=lines, interpolate=False)
-            env = {name: value for name, value in found.items() if value is not None}
-        for key in ("env", "environment"):
-            table = self._table(key)
-            if not all(re.fullmatch(r"[^=\0]+", name) for name in table):
-                raise CannotRun(f"A name in {key} is not a variable's name")
-            env |= self._expanded(table, key)
+            env |= read_env_file(file, f"the envFile {str(file)!r}")
+        for name, value in (self._expanded("env") | self._expanded("environment")).items():
+            if self._dialect == "vscode" and name.upper() == "PATH":
+                value = os.pathsep.join(filter(None, [env.get(name, known.get(name)), value]))
+            env[name] = value
         return env
 
-    def _expanded(self, table: dict[str, Any], key: str) -> dict[str, str]:
-        if key == "headers" and not all(HEADER_NAME.fullmatch(name.strip()) for name in table):
-            raise CannotRun("A header's name is not valid")
+    def _expanded(self, key: str) -> dict[str, str]:
+        table = self._unread.pop(key, None) or {}
+        if not isinstance(table, dict):
+            raise CannotRun(f'{key} should be an object, such as {{"NAME": "value"}}')
         expanded = {}
         for name, value in table.items():
+            if key.endswith("headers") and not HEADER_NAME.fullmatch(name.strip()):
+                raise CannotRun("A header's name is not valid")
+            if not re.fullmatch(r"[^=\0]+", name):
+                raise CannotRun(f"A name in {key} is not a variable's name")
             place = f"{key}.{name}"
             if value is None:
                 self._warn_of([place])
                 continue
             text = _text(value, repr(place))
-            if not self._variables.bare_names and SURELY_A_VARIABLE.search(text):
-                self.warnings.append(f"{place!r} is passed on as written; for a variable, write ${{NAME}}.")
+            if self._dialect != "gemini" and SURELY_A_VARIABLE.search(text):
+                advice = "" if self._variables.is_literal else "; for a variable, write ${NAME}"
+                self.warnings.append(f"{place!r} is passed on as written{advice}.")
             expanded[name] = self._variables.expand(text)
         return expanded
-
-    def _table(self, key: str) -> dict[str, Any]:
-        table = self._unread.pop(key, None) or {}
-        if not isinstance(table, dict):
-            raise CannotRun(f'{key} should be an object, such as {{"NAME": "value"}}')
-        return table
 
     def _switch(self, key: str, default: bool) -> bool:
         value = self._unread.pop(key, default)
@@ -169,6 +210,10 @@ class EntryReader:
     def _warn_of(self, keys: list[str]) -> None:
         if keys:
             self.warnings.append(say_ignored(keys))
+
+
+def _with_home(word: str) -> str:
+    return os.path.expanduser("~") + word[1:] if re.match(r"~($|[/\\])", word) else word
 
 
 def _text(value: Any, key: str) -> str:

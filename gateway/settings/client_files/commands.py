@@ -12,17 +12,8 @@ _RUNNER_COMMANDS = {("pnpm", "dlx"), ("yarn", "dlx"), ("bun", "x"), ("npm", "exe
 _RUNNER_VALUE_FLAGS = {"-p", "--package", "--registry"}
 
 # mcp-remote's flags about its own logging and transport, which change nothing that a server sees.
-_HARMLESS_FLAGS = {"--allow-http", "--debug", "--silent", "--transport"}
-_VALUE_FLAGS = {
-    "--auth-timeout",
-    "--header",
-    "--host",
-    "--ignore-tool",
-    "--resource",
-    "--static-oauth-client-info",
-    "--static-oauth-client-metadata",
-    "--transport",
-}
+_HARMLESS_FLAGS = {"--allow-http", "--debug", "--silent"}
+_VALUE_FLAGS = {"--header", "--header-file", "--ignore-tool", "--transport"}
 
 
 @dataclass(repr=False)
@@ -30,9 +21,14 @@ class McpRemote:
     """The arguments of an mcp-remote command, with their variables not yet filled in."""
 
     url: str = ""
-    headers: list[str] = field(default_factory=list)
-    ignored_tools: list[str] = field(default_factory=list)
-    other_flags: list[str] = field(default_factory=list)
+    flags: list[tuple[str, str]] = field(default_factory=list)
+
+    def values(self, flag: str) -> list[str]:
+        return [value for each, value in self.flags if each == flag]
+
+    @property
+    def other_flags(self) -> list[str]:
+        return [flag for flag in dict(self.flags) if flag not in _HARMLESS_FLAGS | _VALUE_FLAGS]
 
 
 def split_line(line: str) -> list[str]:
@@ -47,25 +43,22 @@ def launches_gateway(command: list[str]) -> bool:
     return any(_program(word) == "eragate" and after in ("stdio", "serve") for word, after in pairs)
 
 
-def as_mcp_remote(command: list[str]) -> McpRemote | None:
+def as_mcp_remote(command: list[str], name: str) -> McpRemote | None:
+    """Also for `eragate stdio` as `check --entries` writes it for the mount `name`."""
     words = _without_runner(_without_cmd(command))
-    if not words or _program(words[0]) != "mcp-remote":
+    if launches_gateway(words) and words[1:3] == ["stdio", "--upstream"] and {*words[4::2]} <= {"--header"}:
+        words = ["mcp-remote", *words[3:]] if "".join(words[3:4]).endswith(f"/{name}/mcp") else []
+    # Only mcp-remote itself can renew the headers that a command gives.
+    if not words or _program(words[0]) != "mcp-remote" or "--header-command" in words:
         return None
     remote, arguments = McpRemote(), iter(words[1:])
     for word in arguments:
         flag, equals, value = word.partition("=")
-        if not re.fullmatch(r"--[a-z-]+", flag):
-            # After the URL comes the port of mcp-remote's own sign-in page.
-            remote.url = remote.url or ("" if word.startswith("-") else word)
-            continue
-        if flag in _VALUE_FLAGS and not equals:
-            value = next(arguments, "")
-        if flag == "--header":
-            remote.headers.append(value)
-        elif flag == "--ignore-tool":
-            remote.ignored_tools.append(value)
-        elif flag not in {*_HARMLESS_FLAGS, "--", *remote.other_flags}:
-            remote.other_flags.append(flag)
+        if re.fullmatch(r"--[a-z][a-z\d-]*", flag):
+            remote.flags.append((flag, next(arguments, "") if flag in _VALUE_FLAGS and not equals else value))
+        elif not word.startswith("-"):
+            # The words after the URL are the port of mcp-remote's sign-in page, and other flags' values.
+            remote.url = remote.url or word
     if not remote.url:
         raise CannotRun("mcp-remote is given no URL")
     return remote
