@@ -8,7 +8,7 @@ from typing import Any
 
 from gateway.settings.client_files.entry import LOCATION_KEYS, say_ignored
 from gateway.settings.client_files.limits import ClientLimits, read_limits, user_folder
-from gateway.settings.client_files.syntax import Table, as_table, at, read_env_file
+from gateway.settings.client_files.syntax import Table, as_table, at, is_toml, read_env_file
 from gateway.settings.client_files.variables import Dialect, Variables
 from gateway.settings.models import CannotRun
 from gateway.settings.secrets import SECRETS
@@ -61,7 +61,7 @@ def list_servers(document: Any, file: Path) -> ServerListing:
 
 
 def _dialect_of(document: Table, file: Path) -> Dialect:
-    if ".toml" in file.suffixes:
+    if is_toml(file):
         return "codex"
     if "context_servers" in document:
         return "zed"

@@ -55,12 +55,18 @@ def read_env_file(file: Path, called: str) -> dict[str, str]:
     return {name: value for name, value in found.items() if value is not None}
 
 
+def is_toml(file: Path) -> bool:
+    return ".toml" in map(str.lower, file.suffixes)
+
+
 def read_document(file: Path) -> tuple[Any, list[str]]:
     """The file's value, and the keys that one object holds twice. As in the clients, the last one counts."""
     text = read_text(file, str(file))
     if not text.strip():
         # As an editor leaves it while saving. Taken for no servers, it would make a reload remove them all.
         raise CannotRun(f"{file} is empty")
+    if text.lstrip().startswith("```"):
+        raise CannotRun(f"Cannot read {file}: remove the ``` lines of the Markdown code block")
     repeated: dict[str, None] = {}
 
     def build_object(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -70,7 +76,7 @@ def read_document(file: Path) -> tuple[Any, list[str]]:
         return built
 
     try:
-        if ".toml" in file.suffixes:
+        if is_toml(file):
             return _parse_toml(text, file), []
         return _parse(text, build_object), list(repeated)
     except json.JSONDecodeError as problem:
@@ -107,10 +113,7 @@ def _parse(text: str, build_object: Callable[[Iterable[tuple[str, Any]]], Any]) 
     _refuse_unknown_escapes(text)
     value, mistake, position = json5.parse(text, object_pairs_hook=build_object)
     if mistake:
-        hint = "Check the commas, quotes and brackets there"
-        if text.startswith("```", position):
-            hint = "Remove the ``` lines of the Markdown code block"
-        raise json.JSONDecodeError(hint, text, position)
+        raise json.JSONDecodeError("Check the commas, quotes and brackets there", text, position)
     # json5 leaves an escaped surrogate pair as two characters; json joins them.
     return json.loads(json.dumps(value))
 

@@ -427,7 +427,7 @@ def test_codex_lays_a_projects_entry_over_the_users(read, home):
 )
 def test_invalid_toml_is_refused_without_quoting_it(read, text, said):
     with pytest.raises(CannotRun, match=said) as refusal:
-        read(text, "config.toml")
+        read(text, "CONFIG.TOML")
     assert SECRET not in "".join(traceback.format_exception(refusal.value))
 
 
