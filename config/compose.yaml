@@ -62,6 +62,7 @@ services:
   balancer:
     image: docker.io/library/nginx:stable
     volumes:
+      - ./nginx-main.conf:/etc/nginx/nginx.conf:ro
       - ./balancer.conf:/etc/nginx/conf.d/default.conf:ro
     ports:
       - 127.0.0.1:8080:8080

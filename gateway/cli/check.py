@@ -15,11 +15,12 @@ from gateway.app.mounts.server import Server
 from gateway.app.several_processes import check_sharing
 from gateway.cli import flags
 from gateway.front.auth.privacy import refuse_lending
-from gateway.front.auth.sites import MCP_PATH, mount_path
+from gateway.front.auth.sites import MCP_PATH, mount_path, public_base
 from gateway.login.upstreams import for_check
+from gateway.settings.client_files.writing import CLIENTS, write_entries
 from gateway.settings.loading import upstream_flags
 from gateway.settings.location import location_of
-from gateway.settings.models import CannotRun, Log, Settings, read_secret
+from gateway.settings.models import Address, CannotRun, Log, Settings, read_secret
 from gateway.settings.served import Served, read_served
 from gateway.store.base import StoreError
 from gateway.store.opening import open_store
@@ -37,6 +38,10 @@ from gateway.upstream.seam import Caller, Challenge, NotSent, UpstreamFault
 @click.option("--config", metavar="FILE", type=Path, help="TOML settings.")
 @click.option("--token-env", metavar="VARIABLE", help="The variable that holds a caller's bearer token.")
 @click.option("--principal", metavar="NAME", help='Whom to call as, with identity = "header".')
+@click.option(
+    "--entries", type=click.Choice(CLIENTS), help="Only print the mounts as this client's settings."
+)
+@click.option("--listen", metavar="HOST:PORT", help="Where serve listens, for --entries.")
 @flags.server_command
 def command(
     upstream: str | None,
@@ -48,15 +53,22 @@ def command(
     config: Path | None,
     token_env: str | None,
     principal: str | None,
+    entries: str | None,
+    listen: str | None,
     server_command: tuple[str, ...],
 ) -> None:
     """Check the settings and the servers, and say what each legacy version loses.
 
     It calls no tool. Exit status: 0 if all is well, 1 if it found a problem, 2 if the settings need a fix.
     """
-    given = {"servers_file": servers_file, "auth": {"allow_anyone": allow_anyone}}
+    given = {"servers_file": servers_file, "listen": listen, "auth": {"allow_anyone": allow_anyone}}
     served = read_served(installed().settings, config, given | upstream_flags(upstream, server_command), lift)
     served = served._replace(settings=flags.with_tools(served.settings, allow_tool, deny_tool))
+    if entries:
+        served.log()
+        with_token = served.settings.auth.mode == "tokens"
+        click.echo(write_entries(entries, _mount_urls(served.settings), with_token), nl=False)
+        raise SystemExit(1 if served.failed else 0)
     token = read_secret(token_env)
     caller = Caller(token and f"Bearer {token.removeprefix('Bearer ')}", principal, is_private=True)
     report = CheckReport()
@@ -96,6 +108,17 @@ async def check(served: Served, caller: Caller, report: CheckReport) -> None:
         core.adapter.check_calls(report)
     if settings.servers or settings.servers_file:
         _report_eras(eras, served, report)
+
+
+def _mount_urls(settings: Settings) -> dict[str, str]:
+    """By a name for each mount, the URL at which clients reach it."""
+    host, port = settings.listen
+    address = Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+    base = public_base(settings) or f"{'https' if settings.http.tls_cert_file else 'http'}://{address}"
+    unnamed = "eragate"
+    while unnamed in settings.servers:
+        unnamed += "_"
+    return {name or unnamed: base + mount_path(name) + MCP_PATH for name in settings.mounts()}
 
 
 def _unstarted_core(settings: Settings) -> Core:

@@ -34,7 +34,7 @@ servers = click.option(
     "--servers",
     "servers_file",
     metavar="FILE",
-    help="A client's mcpServers JSON: each server goes on /NAME/mcp.",
+    help="A client's file of servers: each server goes on /NAME/mcp.",
 )
 record = click.option(
     "--record", metavar="FILE", help="Write real tool calls there, as a scenario for compare."

@@ -53,7 +53,7 @@ async def test_the_images_command_serves_and_its_health_check_tells_whether_it_d
 
 def test_the_balancer_treats_requests_as_the_nginx_example_does():
     def directives(name):
-        pattern = r"^ +((?:proxy|client|large|keepalive).*);"
+        pattern = r"^ +((?:proxy|client|large|ignore|keepalive).*);"
         return set(re.findall(pattern, (CONFIG / name).read_text().partition("location = /ws")[0], re.M))
 
     assert directives("balancer.conf") > directives("nginx.conf") > set()
@@ -86,7 +86,8 @@ async def test_with_the_compose_file_one_replica_takes_the_answer_to_the_others_
             server_process(compose_program(valkey), *options, cwd=tmp_path, ready=["Ready to accept"])
         )
 
-        [site_file], [published] = services["balancer"]["volumes"], services["balancer"]["ports"]
+        [main_file, site_file], [published] = services["balancer"]["volumes"], services["balancer"]["ports"]
+        assert Path(main_file["source"]).samefile(CONFIG / "nginx-main.conf")
         assert published["host_ip"] == "127.0.0.1"
         site = Path(site_file["source"]).read_text()
         site = site.replace(f"listen {published['target']};", f"listen 127.0.0.1:{front_port};")
