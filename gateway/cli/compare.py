@@ -49,6 +49,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, allow_dash=True, path_type=P
 @click.option("--a-header-env", metavar="NAME:VARIABLE", multiple=True, help="Another header for A.")
 @click.option("--b-header-env", metavar="NAME:VARIABLE", multiple=True, help="Another header for B.")
 @click.option("--scenario", type=click.Path(path_type=Path), metavar="FILE", help="The steps, in TOML.")
+@click.option("--mount", metavar="NAME", help="Whose steps to run; else the NAME in a URL's /NAME/mcp.")
 @click.option(
     "--write-scenario", "starter", type=_OUTPUT, metavar="FILE", help="Write a step for every tool."
 )
@@ -109,6 +110,7 @@ class ComparisonOptions(Struct, frozen=True):
     a: ArmOptions
     b: ArmOptions
     scenario: Path | None
+    mount: str | None
     ignore: tuple[str, ...]
     repeats: int
     seconds: float
@@ -181,6 +183,7 @@ def _urls(asked: ComparisonOptions) -> Sequence[str | None]:
 async def _study(asked: ComparisonOptions) -> ComparisonFindings:
     file = asked.scenario or (None if _servers_named(asked) or asked.upstream is not None else NOTES_SCENARIO)
     scenario = read_scenario(file) if file else None
+    scenario = scenario and scenario.for_mount(asked.mount, filter(None, _urls(asked)))
     async with _open_arms(asked, scenario) as (a, b):
         with terminal.progress_bar() as progress:
             return await study(a, b, scenario, asked.ignore, asked.repeats, progress)

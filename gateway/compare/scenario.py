@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from msgspec import UNSET
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from yarl import URL
 
 from gateway.compare import paths
 from gateway.compare.caption import printable
@@ -50,6 +51,8 @@ class Step(Section):
 
     name: str = ""
     enabled: bool | Literal["if read-only"] = True
+    mount: str | None = None
+    """The one mount that the step is for. That of `/mcp` is empty."""
     tool: str | None = None
     prompt: str | None = None
     resource: str | None = None
@@ -111,6 +114,17 @@ class Scenario(Section):
         if any(step.root_argument and len(self.roots_of(step)) != 1 for step in self.steps):
             raise ValueError("root_argument needs exactly one entry in roots")
         return self
+
+    def for_mount(self, mount: str | None, urls: Iterable[str]) -> Self:
+        """The scenario without the steps of other mounts. With no `mount`, a URL's `/NAME/mcp` names it."""
+        if mount is None:
+            names = (URL(url).path.rstrip("/").rpartition("/")[0].rpartition("/")[2] for url in urls)
+            mount = next((name for name in names if name and name in {it.mount for it in self.steps}), "")
+        steps = tuple(step for step in self.steps if step.mount in (None, mount))
+        if self.steps and not steps:
+            named = ", ".join(sorted({repr(step.mount) for step in self.steps}))
+            raise CannotRun(printable(f"Each step is for a mount. Choose one with --mount: {named}"))
+        return self.model_copy(update={"steps": steps})
 
     def roots_of(self, step: Step) -> tuple[str, ...]:
         return self.roots if step.roots is None else step.roots

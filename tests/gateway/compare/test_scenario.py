@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gateway.compare.scenario import read_scenario
+from gateway.compare.scenario import Scenario, read_scenario
 from gateway.protocol.jsonrpc import encode
 from gateway.settings.models import CannotRun
 
@@ -52,3 +52,23 @@ def test_a_mistake_is_named_with_its_place(tmp_path, content, complaint):
     with pytest.raises(CannotRun, match=re.escape(complaint)) as refusal:
         read_scenario(file)
     assert str(file) in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("mount", "urls", "tools"),
+    [
+        ("git", ["http://h/wiki/mcp"], ["any", "of git"]),
+        (None, ["http://h/mcp", "http://h/gate/wiki/sse/?key=1"], ["any", "of wiki"]),
+        (None, ["http://h/api/mcp"], ["any", "of "]),
+        (None, [], ["any", "of "]),
+    ],
+)
+def test_a_step_with_a_mount_runs_only_against_that_mount(mount, urls, tools):
+    steps = [{"tool": "any"}, *({"tool": f"of {name}", "mount": name} for name in ("git", "wiki", ""))]
+    assert [step.tool for step in Scenario(steps=steps).for_mount(mount, urls).steps] == tools
+
+
+def test_a_scenario_with_no_step_for_these_arms_names_its_mounts():
+    scenario = Scenario(steps=[{"tool": "t", "mount": name} for name in ("wiki", "git")])
+    with pytest.raises(CannotRun, match="--mount: 'git', 'wiki'"):
+        scenario.for_mount(None, ["http://h/mcp"])
