@@ -10,7 +10,6 @@ from adapters.legacy.reshape.versions import REVISIONS
 from adapters.legacy.sessions import drain
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.runtime import Runtime
-from adapters.legacy.sessions.tapped import SessionTaps
 from adapters.legacy.settings import LegacySettings, with_legacy_keys
 from gateway.app.adapter import Adapter, Host
 from gateway.app.generation import Generation
@@ -46,12 +45,6 @@ class LegacyAdapter(Adapter):
         self.sessions = Sessions(self.runtime, host.store, lambda name: self.mounts[name])
         self.mounts: dict[str, MountBackends] = {}
         self._prepared = self.mounts
-        self._taps = SessionTaps(host.taps) if host.taps else None
-        self._recording = None
-        if host.recorder:
-            from adapters.legacy.relay.recording import RelayRecording
-
-            self._recording = RelayRecording(host.recorder)
 
     def open_server(self, server: Server, source: UpstreamSettings, settings: Settings) -> LegacyServer:
         old = LegacyServer(source, with_legacy_keys(settings), server.command, server.usage)
@@ -67,7 +60,7 @@ class LegacyAdapter(Adapter):
         for name, mount in generation.mounts.items():
             with naming_mount(name):
                 previous = self.mounts.get(name)
-                prepared[name] = MountBackends(mount, self.sessions, self._taps, self._recording, previous)
+                prepared[name] = MountBackends(mount, self.sessions, generation.taps, previous)
         self._prepared = prepared
 
     def adopt(self, closed_mounts: Collection[str] = ()) -> None:

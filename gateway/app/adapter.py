@@ -21,14 +21,12 @@ if TYPE_CHECKING:
     from gateway.app.mounts.members import Member
     from gateway.app.mounts.server import OldServer, Server
     from gateway.background import Usage
-    from gateway.compare.recording import CallRecorder
     from gateway.compare.wire import EitherEraClient, Wire
     from gateway.front.modern import ModernEndpoint
     from gateway.front.server import Front
     from gateway.protocol.jsonrpc import Fields
     from gateway.store.base import Store
     from gateway.telemetry.report import Observer, RefusalObserver
-    from gateway.telemetry.taps import Tap
     from gateway.upstream.child import Command
     from gateway.upstream.seam import Caller
 
@@ -70,8 +68,6 @@ class Host(NamedTuple):
     store: Store
     observe: Observer
     refused: RefusalObserver
-    taps: Sequence[Tap]
-    recorder: CallRecorder | None
 
 
 class Adapter:

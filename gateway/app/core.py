@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from aiohttp import web
@@ -13,19 +13,20 @@ from aiohttp import web
 from gateway.app.adapter import Host, installed
 from gateway.app.generation import Generation, OpenServers
 from gateway.app.mounts.server import Process
-from gateway.app.tracing.opening import open_taps
 from gateway.ask.open_questions import OpenQuestions
 from gateway.ask.page import page_routes
+from gateway.background import BackgroundTasks
 from gateway.migration.history import History
 from gateway.migration.keeper import HistoryKeeper
-from gateway.settings.models import Settings
+from gateway.settings.extras import missing_extra
+from gateway.settings.models import CannotRun, Settings
 from gateway.store.opening import open_store
 from gateway.telemetry.logs import call_logger
 from gateway.telemetry.refusals import log_refusal
 from gateway.telemetry.report import CallReport, Observer, RefusalReport
+from gateway.telemetry.taps import Tap
 
 if TYPE_CHECKING:
-    from gateway.compare.recording import CallRecorder
     from gateway.notes import NotesHandler
 
 log = logging.getLogger("eragate")
@@ -44,7 +45,8 @@ NEED_RESTART = (
 
 
 def keep_fixed(running: Settings, wanted: Settings) -> Settings:
-    """`wanted`, but with the running value of each key that needs a restart."""
+    """`wanted`, but with the running value of each key that needs a restart. `log.trace` needs none."""
+    running = running.model_copy(update={"log": running.log.model_copy(update={"trace": wanted.log.trace})})
     kept = {key: value for key, value in running if key in NEED_RESTART and value != getattr(wanted, key)}
     if kept:
         log.warning("These settings change only with a restart: %s", ", ".join(kept))
@@ -58,43 +60,38 @@ class Core:
     `base_url` gives the root at which a person reaches `pages()`.
     """
 
-    def __init__(self, settings: Settings, base_url: Callable[[], str], is_shared: bool = True) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        base_url: Callable[[], str],
+        is_shared: bool = True,
+        taps: Sequence[Tap] = (),
+    ) -> None:
         self.notes: NotesHandler | None = None
         if settings.fronts_notes:
             from gateway.app.notes_hosting import open_notes
 
             self.notes = open_notes(settings.notes)
         self.observers: list[Observer] = [call_logger(settings.log)]
-        self.taps = open_taps(settings.log)
         self.store = store = open_store(settings, lambda: self.generation.settings.limits)
         self.questions = OpenQuestions(store, lambda: self.generation.settings.limits, base_url)
-        recorder = _open_recorder(settings.record) if settings.record else None
-        host = Host(
-            lambda: self.generation.settings,
-            is_shared,
-            store,
-            self.observe,
-            self.note_refusal,
-            self.taps,
-            recorder,
-        )
+        host = Host(lambda: self.generation.settings, is_shared, store, self.observe, self.note_refusal)
         self.adapter = installed()(host)
-        self.process = Process(self.notes, is_shared, self.questions, recorder, self.adapter.open_server)
+        taps = [*taps, *_open_taps(settings)]
+        self.process = Process(self.notes, is_shared, self.questions, taps, self.adapter.open_server)
         self.generation: Generation = Generation(settings, self.process)
         self.adapter.prepare(self.generation)
         self.adapter.adopt()
         self.keeper = HistoryKeeper(store, self._histories)
         self._servers = OpenServers(self.adapter.sessions_on)
+        self._closing_taps = BackgroundTasks()
         self._opened = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as opened:
             if self.notes:
                 opened.push_async_callback(self.notes.close)
-            if recorder := self.process.recorder:
-                opened.push_async_callback(recorder.close)
-            for tap in self.taps:
-                opened.callback(tap.close)
+            opened.push_async_callback(self._close_taps)
             opened.push_async_callback(self._close_servers)
             self._start_generation()
             opened.push_async_callback(self.store.close)
@@ -123,6 +120,8 @@ class Core:
         for name, mount in previous.mounts.items():
             mount.stop(generation.mounts[name])
         self.adapter.adopt(_closed_mounts(previous, generation))
+        if previous.trace and previous.trace is not generation.trace:
+            self._closing_taps.spawn(previous.trace.close())
         self._start_generation()
 
     def pages(self) -> list[web.RouteDef]:
@@ -165,6 +164,11 @@ class Core:
         for mount in self.generation.mounts.values():
             mount.start()
 
+    async def _close_taps(self) -> None:
+        for tap in self.generation.taps:
+            self._closing_taps.spawn(tap.close())
+        await self._closing_taps.wait()
+
     async def _close_servers(self) -> None:
         for mount in self.generation.mounts.values():
             mount.stop()
@@ -182,7 +186,28 @@ def _closed_mounts(before: Generation, after: Generation) -> set[str]:
     return served - after.entrance.resources.keys()
 
 
-def _open_recorder(path: Path) -> CallRecorder:
-    from gateway.compare.recording import CallRecorder
+def _open_taps(settings: Settings) -> Iterator[Tap]:
+    """The taps that outlast reloads. Each is imported only if it is wanted."""
+    if settings.record:
+        from gateway.compare.recording import Recorder
 
-    return CallRecorder(path)
+        yield Recorder(settings.record)
+    if _wants_spans():
+        try:
+            from gateway.telemetry.spans import Spans
+
+            yield Spans()
+        except ImportError:
+            # The variables may be meant for a child, or for every program on the machine.
+            log.warning(missing_extra("Sending the spans that OTEL_* asks for", "otel"))
+        except ValueError as problem:
+            raise CannotRun(f"An OTEL_* variable is not valid: {problem}") from None
+
+
+def _wants_spans() -> bool:
+    """Whether the standard variables of OpenTelemetry name somewhere for spans to go."""
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return False
+    if exporter := os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower():
+        return "otlp" in map(str.strip, exporter.split(","))
+    return any(map(os.environ.get, ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")))

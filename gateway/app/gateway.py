@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import Any, Self
 
@@ -19,6 +20,7 @@ from gateway.front.tapped import TappedClient
 from gateway.settings.models import Settings
 from gateway.telemetry.metrics import Metrics
 from gateway.telemetry.report import Client
+from gateway.telemetry.taps import Tap
 from gateway.upstream.seam import Caller
 
 log = logging.getLogger("eragate")
@@ -33,14 +35,14 @@ _QUIET_SECONDS = 1
 class Gateway:
     """A whole gateway, which listens while it is entered. Leaving cuts off what is open, so `drain` first."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, taps: Sequence[Tap] = ()) -> None:
         check_sharing(settings)
         refuse_lending(settings)
         self.url = ""
         self.ws_url: str | None = None
         self.admin_url: str | None = None
         self.front: Front = Front(lambda: self.core.generation.entrance, self._is_proved)
-        self.core: Core = Core(settings, lambda: self.front.base_url)
+        self.core: Core = Core(settings, lambda: self.front.base_url, taps=taps)
         core = self.core
         self.front.refused = core.note_refusal
         self._opened = AsyncExitStack()
@@ -150,8 +152,8 @@ class Gateway:
 
     def _choose_modern(self, client: Client, caller: Caller, method: str) -> Choice | None:
         chosen = self.core.generation.mounts[caller.mount].choose_modern(client, caller, method)
-        if chosen and self.core.taps:
-            chosen.upstream = TappedClient(chosen.upstream, self.core.taps, client)
+        if chosen and (taps := self.core.generation.taps):
+            chosen.upstream = TappedClient(chosen.upstream, taps, client)
         return chosen
 
     async def _snapshots(self) -> list[dict[str, Any]]:

@@ -7,6 +7,7 @@ from gateway.app.mounts.server import Process, Server
 from gateway.background import BackgroundTasks, Usage
 from gateway.front.entrance import Entrance
 from gateway.settings.models import CannotRun, Settings, naming_mount
+from gateway.telemetry.taps import Tap
 
 
 class Generation:
@@ -35,6 +36,14 @@ class Generation:
                 self.mounts[name] = Mount(
                     name, served.get(name, unserved), process, earlier.get(name), name in served
                 )
+        self.trace: Tap | None = None
+        if previous and previous.settings.log.trace == settings.log.trace:
+            self.trace = previous.trace
+        elif settings.log.trace:
+            from gateway.telemetry.wire_trace import WireTrace
+
+            self.trace = WireTrace(settings.log.trace)
+        self.taps = [*process.taps, *filter(None, [self.trace])]
 
     def servers(self) -> dict[Server, str]:
         """Each server that the settings name, with the name of its mount."""

@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from gateway.compare.caption import printable
 from gateway.protocol.envelope import MODERN_VERSION, SERVER_INFO, envelope, split_meta
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Fields, field, fields, required
@@ -16,6 +15,7 @@ from gateway.protocol.pages import next_cursor, pages
 from gateway.protocol.params import InvalidAnnotation, find_mirrors
 from gateway.protocol.rounds import ABLE_CLIENT
 from gateway.settings.models import Settings
+from gateway.telemetry.caption import printable
 from gateway.upstream.probe import PROBE_SECONDS
 from gateway.upstream.seam import Caller, Request, Upstream, ignore
 

@@ -1,6 +1,6 @@
 """Servers on free loopback ports, for as long as `demo` or `compare` runs."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 from gateway.app.adapter import installed
@@ -10,6 +10,7 @@ from gateway.front.entrance import fixed_entrance
 from gateway.front.modern import Choice, ModernEndpoint
 from gateway.front.server import Front
 from gateway.settings.models import Address, Settings, UpstreamSettings
+from gateway.telemetry.taps import Tap
 from gateway.upstream.seam import Upstream
 
 _ANY_PORT = Address("127.0.0.1", 0)
@@ -31,7 +32,11 @@ async def modern_server(handler: Upstream) -> AsyncIterator[str]:
 
 @asynccontextmanager
 async def gateway_to(
-    url: str, root_arguments: dict[str, str], forward_headers: tuple[str, ...] = (), lift: bool = False
+    url: str,
+    root_arguments: dict[str, str],
+    forward_headers: tuple[str, ...] = (),
+    lift: bool = False,
+    taps: Sequence[Tap] = (),
 ) -> AsyncIterator[str]:
     """The URL of a gateway in front of `url`. `root_arguments` names, by tool, what roots may fill.
 
@@ -45,5 +50,5 @@ async def gateway_to(
     keys = {"listen": _ANY_PORT, "log": {"level": "error"}, "limits": {"cache_bytes": 0}}
     roots = {"roots": {"arguments": rules}} if installed().versions else {}
     settings = installed().settings.model_validate({**keys, **roots, "upstreams": {"server": upstream}})
-    async with Gateway(settings) as gateway:
+    async with Gateway(settings, taps) as gateway:
         yield gateway.url

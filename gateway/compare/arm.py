@@ -8,7 +8,6 @@ from typing import Any
 
 from msgspec import Struct
 
-from gateway.compare.caption import printable
 from gateway.compare.diff import Question
 from gateway.compare.modern import ModernClient
 from gateway.compare.scenario import Catalogue, ScriptedAnswers, Step
@@ -18,6 +17,7 @@ from gateway.protocol.errors import INTERNAL_ERROR, RpcError, error
 from gateway.protocol.jsonrpc import Fields, Response, encode, load, raw
 from gateway.protocol.pages import next_cursor, pages
 from gateway.settings.models import CannotRun
+from gateway.telemetry.caption import printable
 from gateway.upstream.seam import UpstreamFault
 
 LIST_PAGES = 100

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gateway.compare.caption import json_preview, printable
 from gateway.compare.changes import TextChange, changes, is_word, shared_start, tokens
 from gateway.compare.diff import Difference
 from gateway.protocol.jsonrpc import encode
+from gateway.telemetry.caption import json_preview, printable
 
 _CONTEXT = 36
 """The unchanged characters that are shown on each side of a change."""

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gateway.compare.caption import Caption, printable
 from gateway.compare.diff import Difference, Kind
 from gateway.compare.stats import LatencyShift, LatencySummary
+from gateway.telemetry.caption import Caption, printable
 from gateway.telemetry.report import Outcome
 
 KINDS: dict[Kind, str] = {

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import jinja2
 
-from gateway.compare.caption import printable
 from gateway.compare.excerpt import excerpts
 from gateway.compare.findings import KINDS, ComparisonFindings, StepFindings
+from gateway.telemetry.caption import printable
 
 _DOTS = 60
 """The most runs that are plotted for one arm: enough to show the shape of a distribution."""

@@ -9,17 +9,18 @@ from pathlib import Path
 from filelock import FileLock
 from msgspec import json
 
+from gateway.compare.recorded_call import kind_of
 from gateway.compare.scenario import Step, parse_scenario
 from gateway.compare.scenario_text import step_text
 from gateway.settings.models import MIB, CannotRun
 
 STEPS = 500
-STEPS_A_TOOL = 20
+STEPS_A_KIND = 20
 FILE_BYTES = 2 * MIB
 _LOCK_SECONDS = 5
 _OWNER_ONLY = 0o600
 _HEADING = b"""\
-# Tool calls recorded by eragate, for `eragate compare --scenario FILE`.
+# Calls recorded by eragate, for `eragate compare --scenario FILE`.
 # They hold what people typed, so read this file before you share it.
 # To run a step that is switched off, remove its `enabled`.
 lists = true
@@ -36,11 +37,11 @@ class RecordingFile:
     def __init__(self, path: Path) -> None:
         """Creates the file, or checks that steps can be added to it. Raises `CannotRun` if not."""
         self.is_full = False
-        self.full_tools: frozenset[str] = frozenset()
+        self.full_kinds: frozenset[tuple[str, str, str]] = frozenset()
         self._path = Path(os.path.realpath(path))
         self._content = b""
         self._identities: set[bytes] = set()
-        self._per_tool: Counter[str] = Counter()
+        self._per_kind: Counter[tuple[str, str, str]] = Counter()
         try:
             if str(path) == "-" or (self._path.exists() and not self._path.is_file()):
                 raise CannotRun("it is not a regular file")
@@ -64,13 +65,13 @@ class RecordingFile:
                     self._append(step_text(step, comments).encode())
             if self._content != stored:
                 self._replace()
-        self.full_tools = frozenset(tool for tool, count in self._per_tool.items() if count >= STEPS_A_TOOL)
+        self.full_kinds = frozenset(kind for kind, count in self._per_kind.items() if count >= STEPS_A_KIND)
 
     def _catch_up(self, stored: bytes) -> None:
         """Take in what other workers have added, or all of a file that someone has edited or removed."""
         if stored == self._content:
             return
-        if self._content and stored.startswith(self._content + b"\n# "):
+        if self._content and stored.startswith((self._content + b"\n# ", self._content + b"\n[[steps]]")):
             with suppress(CannotRun):
                 self._note(self._steps_in(stored[len(self._content) :]))
                 self._content = stored
@@ -80,7 +81,7 @@ class RecordingFile:
         except CannotRun as problem:
             raise CannotRun(f"it is not a recording. Name another file, or mend it ({problem})") from None
         self._identities.clear()
-        self._per_tool.clear()
+        self._per_kind.clear()
         self.is_full = False
         self._note(steps)
         self._content = stored
@@ -91,7 +92,7 @@ class RecordingFile:
 
     def _has_room_for(self, step: Step) -> bool:
         is_new = _identity(step) not in self._identities
-        return is_new and not self.is_full and self._per_tool[step.tool or ""] < STEPS_A_TOOL
+        return is_new and not self.is_full and self._per_kind[_kind(step)] < STEPS_A_KIND
 
     def _append(self, text: bytes) -> None:
         if len(self._content) + len(text) > FILE_BYTES:
@@ -107,8 +108,8 @@ class RecordingFile:
     def _note(self, steps: Iterable[Step]) -> None:
         for step in steps:
             self._identities.add(_identity(step))
-            self._per_tool[step.tool or ""] += 1
-        self.is_full |= self._per_tool.total() >= STEPS
+            self._per_kind[_kind(step)] += 1
+        self.is_full |= self._per_kind.total() >= STEPS
 
     def _replace(self) -> None:
         self._draft.unlink(missing_ok=True)
@@ -119,7 +120,13 @@ class RecordingFile:
         self._draft.replace(self._path)
 
 
+def _kind(step: Step) -> tuple[str, str, str]:
+    return kind_of("", step.request()[0], step.tool or step.prompt or "")
+
+
 def _identity(step: Step) -> bytes:
     """Two steps are the same call whatever the order of their keys, and whether or not they are on."""
-    call = step.model_dump(include={"tool", "arguments", "roots", "answers", "samples"})
+    call = step.model_dump(
+        include={"mount", "tool", "prompt", "resource", "arguments", "roots", "answers", "samples"}
+    )
     return json.encode(call, order="sorted")

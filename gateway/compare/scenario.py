@@ -10,11 +10,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, mo
 from yarl import URL
 
 from gateway.compare import paths
-from gateway.compare.caption import printable
 from gateway.protocol.envelope import LIST_KEYS
 from gateway.protocol.jsonrpc import load
 from gateway.settings.models import CannotRun, Section
 from gateway.settings.toml_syntax import parse_toml
+from gateway.telemetry.caption import printable
 
 NOTES_SCENARIO = Path(__file__).with_name("notes.toml")
 DERIVED_READS = 10

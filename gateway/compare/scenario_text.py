@@ -6,9 +6,9 @@ from typing import Any
 
 import tomlkit
 
-from gateway.compare.caption import printable
 from gateway.compare.scenario import Step
 from gateway.protocol.jsonrpc import encode
+from gateway.telemetry.caption import printable
 
 _COMMENT_CHARACTERS = 200
 

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from gateway.compare import paths
 from gateway.compare.arm import Arm, TimedRun
-from gateway.compare.caption import caption
 from gateway.compare.diff import Difference, differences
 from gateway.compare.echoes import without_echoes
 from gateway.compare.findings import (
@@ -32,6 +31,7 @@ from gateway.compare.scenario import (
 from gateway.compare.stats import fails_more_often, shift, summarise_latency
 from gateway.compare.wire import Traffic
 from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION
+from gateway.telemetry.caption import caption
 from gateway.telemetry.report import outcome_of
 
 CONTROLS = 5

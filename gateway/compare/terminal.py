@@ -10,11 +10,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from gateway.compare.caption import printable
 from gateway.compare.excerpt import Excerpt, excerpts
 from gateway.compare.findings import KINDS, ComparisonFindings, StepFindings, some_of
 from gateway.compare.grouping import grouped
 from gateway.compare.study import ReportProgress
+from gateway.telemetry.caption import printable
 
 _REDRAWS = 50
 _LINE_SECONDS = 15

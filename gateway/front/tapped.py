@@ -1,57 +1,55 @@
 """The two places at which taps see modern requests: as a client's arrives, and as one leaves for a server."""
 
 import asyncio
-import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from hashlib import sha256
+from secrets import token_hex
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gateway.front.failures import cause_in, response_for
-from gateway.protocol.envelope import TRACE_KEYS
+from gateway.front.failures import response_for
+from gateway.protocol.envelope import MODERN_VERSION, TRACE_KEYS
 from gateway.protocol.jsonrpc import Message, Notification, Response, raw
 from gateway.telemetry.report import Client
-from gateway.telemetry.taps import CallOrigin, Tap, TappedCall, TappedRequest, hashed, running_call
-from gateway.upstream.seam import Caller, Notify, Request, Upstream
+from gateway.telemetry.taps import Crossing, ServerEnd, Tap, TappedCall, running_call
+from gateway.upstream.seam import Caller, Notify, Request, Sending, Upstream
 
 CANCELLED = "Cancelled"
 
 
-def origin_of(client: Client, caller: Caller, name: str = "") -> CallOrigin:
+def tap_call(taps: Sequence[Tap], client: Client, caller: Caller, name: str = "") -> TappedCall:
     token = (caller.authorization or "").rpartition(" ")[2]
-    return CallOrigin(
+    return TappedCall(
+        taps,
         client,
-        name or secrets.token_hex(4),
-        caller.session and hashed(caller.session),
+        name or token_hex(4),
+        caller.mount,
+        caller.owner,
+        caller.session and sha256(caller.session.encode()).hexdigest()[:16],
         {key: caller.headers[key] for key in TRACE_KEYS if key in caller.headers},
         tuple(filter(None, (token, caller.session))),
     )
 
 
 @contextmanager
-def tapping_call(call: TappedCall, answer: Callable[[Exception], Response] = response_for) -> Iterator[None]:
-    """The block serves `call`. If it raises, the taps see the `answer` that the client will get."""
+def awaiting(crossing: Crossing, answer: Callable[[Exception], Response] = response_for) -> Iterator[None]:
+    """Run the block in the crossing's call. If it raises, a request ends: a client's with its `answer`."""
+    token = running_call.set(crossing.call)
     try:
-        with call.running():
-            yield
+        yield
     except asyncio.CancelledError:
-        call.end(None, CANCELLED)
+        crossing.end(None, CANCELLED)
         raise
     except Exception as problem:
-        call.end(answer(problem))
+        if crossing.is_sent:
+            crossing.end(None, str(response_for(problem).cause))
+        else:
+            crossing.end(answer(problem))
         raise
-
-
-@contextmanager
-def tapping_request(call: TappedCall, message: Message) -> Iterator[TappedRequest]:
-    """Show the taps a request to a server, and its end if the block raises. The caller shows a response."""
-    sent = call.request("server", message)
-    try:
-        yield sent
-    except BaseException as problem:
-        sent.end(None, cause_in(problem) if isinstance(problem, Exception) else CANCELLED)
-        raise
+    finally:
+        running_call.reset(token)
 
 
 class TappedClient(NamedTuple):
@@ -61,38 +59,33 @@ class TappedClient(NamedTuple):
     taps: Sequence[Tap]
     client: Client
 
-    async def send(self, request: Request, notify: Notify) -> Response:
-        message = Message("2.0", method=request.method, params={**request.params, "_meta": raw(request.meta)})
-        call = TappedCall(self.taps, origin_of(self.client, request.caller), message)
-
-        async def show(notification: Notification) -> None:
-            call.message("client", True, _as_message(notification))
-            await notify(notification)
-
-        with tapping_call(call):
-            response = await self.upstream.send(request, show)
-        call.end(response)
-        return response
+    def send(self, request: Request, notify: Notify) -> Sending:
+        return _send(self.upstream, request, notify, tap_call(self.taps, self.client, request.caller), None)
 
 
 class TappedServer(NamedTuple):
     """A modern server, beneath its cache and retries, so that the taps see just what reaches it."""
 
-    server: Upstream
+    upstream: Upstream
+    url: str | None
 
-    async def send(self, request: Request, notify: Notify) -> Response:
+    def send(self, request: Request, notify: Notify) -> Sending:
         if (call := running_call.get()) is None:
-            return await self.server.send(request, notify)
-
-        async def show(notification: Notification) -> None:
-            call.message("server", False, _as_message(notification))
-            await notify(notification)
-
-        with tapping_request(call, Message("2.0", method=request.method, params=request.params)) as sent:
-            response = await self.server.send(replace(request, meta=request.meta | sent.context), show)
-        sent.end(response)
-        return response
+            return self.upstream.send(request, notify)
+        return _send(self.upstream, request, notify, call, ServerEnd(self.url, MODERN_VERSION))
 
 
-def _as_message(notification: Notification) -> Message:
-    return Message("2.0", method=notification.method, params=notification.params)
+async def _send(
+    upstream: Upstream, request: Request, notify: Notify, call: TappedCall, server: ServerEnd | None
+) -> Response:
+    async def show(notification: Notification) -> None:
+        passing = Message("2.0", method=notification.method, params=notification.params)
+        Crossing(call, server is None, passing, server).show()
+        await notify(notification)
+
+    message = Message("2.0", method=request.method, params={**request.params, "_meta": raw(request.meta)})
+    crossing = Crossing(call, server is not None, message, server, is_request=True).show()
+    with awaiting(crossing):
+        response = await upstream.send(replace(request, meta=request.meta | crossing.context), show)
+    crossing.end(response)
+    return response

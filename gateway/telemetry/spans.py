@@ -3,30 +3,39 @@
 The conventions would have a server's error message and a resource's URI too. Both can quote arguments.
 """
 
+import asyncio
 import threading
 from contextlib import suppress
-from time import time_ns
+from dataclasses import dataclass
 
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from yarl import URL
 
 from gateway.protocol.envelope import LISTEN
 from gateway.protocol.errors import RpcError
-from gateway.protocol.jsonrpc import Fields, Message, Response, field, fields
-from gateway.telemetry.causes import Failure, cause_of
+from gateway.protocol.jsonrpc import Fields, Response, field, fields
+from gateway.telemetry.causes import cause_of
 from gateway.telemetry.logs import NAME_CHARACTERS
 from gateway.telemetry.report import outcome_of
-from gateway.telemetry.taps import CallOrigin, Wire
+from gateway.telemetry.taps import Crossing
 
 CLOSE_SECONDS = 2
 
 _W3C = TraceContextTextMapPropagator()
 _TARGETS = {"tools/call": "gen_ai.tool.name", "prompts/get": "gen_ai.prompt.name"}
+
+
+@dataclass
+class _CallSpan:
+    span: Span
+    last_sent_ns: int
+    """Where it ends if another process goes on with the call."""
 
 
 class Spans:
@@ -38,78 +47,75 @@ class Spans:
         self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
         self._tracer = self._provider.get_tracer("eragate")
 
-    def begin(self, origin: CallOrigin, request: Message | None) -> "_CallSpan":
-        return _CallSpan(self._tracer, origin, request)
+    def see(self, crossing: Crossing) -> None:
+        """The client's request gets a server span, and each round and question a client span under it."""
+        call = crossing.call
+        if crossing.is_request and not crossing.is_sent:
+            parent = _W3C.extract(_carrier_in(crossing.message.params or {}) or call.carrier, Context())
+            call.notes[self] = _CallSpan(self._start(crossing, SpanKind.SERVER, parent), crossing.at_ns)
+        # A listen is shared, and outlasts the call that opened it.
+        elif crossing.is_request and (whole := call.notes.get(self)) and crossing.message.method != LISTEN:
+            whole.last_sent_ns = crossing.at_ns
+            span = self._start(crossing, SpanKind.CLIENT, set_span_in_context(whole.span))
+            carrier: dict[str, str] = {}
+            _W3C.inject(carrier, set_span_in_context(span))
+            crossing.context |= fields(**carrier)
 
-    def close(self) -> None:
+    def end(self, request: Crossing, response: Response | None, cause: str) -> None:
+        if (span := request.notes.get(self)) is None:
+            return
+        span.set_attributes(_wire_attributes(request))
+        if response is None and not cause:
+            span.end(request.call.notes[self].last_sent_ns)
+            return
+        if response is None or outcome_of(response) != "ok":
+            error_type = "tool_error" if response else "no_response"
+            if response and response.error:
+                error_type = str(response.error.code)
+                span.set_attribute("rpc.response.status_code", error_type)
+            span.set_attribute("error.type", error_type)
+            if response:
+                is_answer = request.is_sent and not request.server
+                cause = "The client answered with an error" if is_answer else str(cause_of(response))
+            span.set_status(StatusCode.ERROR, cause)
+        span.end()
+
+    async def close(self) -> None:
         """Export what is left, for `CLOSE_SECONDS` at most. The SDK would wait half a minute."""
         closing = threading.Thread(target=self._provider.shutdown, daemon=True)
         closing.start()
-        closing.join(CLOSE_SECONDS)
+        await asyncio.to_thread(closing.join, CLOSE_SECONDS)
 
-
-class _RequestSpan:
-    """The client span of a round or a question."""
-
-    def __init__(self, span: Span | None, wire: Wire) -> None:
-        self._span = span
-        self._wire = wire
-        self._began = time_ns()
-        carrier: dict[str, str] = {}
-        if span:
-            _W3C.inject(carrier, set_span_in_context(span))
-        self.context = fields(**carrier)
-
-    def end(self, response: Response | None, cause: str) -> None:
-        if response and response.error and self._wire == "client":
-            response = Failure(error=response.error, cause="The client answered with an error")
-        if self._span:
-            _end(self._span, response, cause, self._began)
-
-
-class _CallSpan:
-    """The server span of a call."""
-
-    def __init__(self, tracer: Tracer, origin: CallOrigin, request: Message | None) -> None:
-        self._tracer = tracer
-        self._span: Span | None = None
-        self._last_seen = time_ns()
-        self._session = {"mcp.session.id": origin.session} if origin.session else {}
-        if request:
-            client = origin.client
-            attributes = {
-                "mcp.protocol.version": client.protocol,
-                "network.transport": "pipe" if client.transport == "stdio" else "tcp",
-            }
-            if isinstance(request.id, int | float | str):
-                attributes["jsonrpc.request.id"] = str(request.id)[:NAME_CHARACTERS]
-            parent = _W3C.extract(_carrier_in(request.params or {}) or origin.carrier, Context())
-            self._span = self._start(request, SpanKind.SERVER, parent, attributes)
-
-    def request(self, wire: Wire, message: Message) -> _RequestSpan:
-        self._last_seen = time_ns()
-        # A listen is shared, and outlasts the call that opened it.
-        if self._span is None or message.method == LISTEN:
-            return _RequestSpan(None, wire)
-        return _RequestSpan(self._start(message, SpanKind.CLIENT, set_span_in_context(self._span), {}), wire)
-
-    def message(self, wire: Wire, is_sent: bool, message: Message) -> None:
-        """Notifications get no spans."""
-
-    def end(self, response: Response | None, cause: str) -> None:
-        if self._span:
-            _end(self._span, response, cause, self._last_seen)
-
-    def _start(self, request: Message, kind: SpanKind, parent: Context, attributes: dict[str, str]) -> Span:
-        name = method = (request.method or "")[:NAME_CHARACTERS]
-        attributes |= {"mcp.method.name": method, **self._session}
+    def _start(self, request: Crossing, kind: SpanKind, parent: Context) -> Span:
+        name = method = (request.message.method or "")[:NAME_CHARACTERS]
+        attributes = {"mcp.method.name": method}
+        if request.call.session:
+            attributes["mcp.session.id"] = request.call.session
         if method == "tools/call":
             attributes["gen_ai.operation.name"] = "execute_tool"
         with suppress(RpcError):
-            if method in _TARGETS and (target := field(request.params or {}, "name", str)):
+            if method in _TARGETS and (target := field(request.message.params or {}, "name", str)):
                 attributes[_TARGETS[method]] = target = target[:NAME_CHARACTERS]
                 name = f"{method} {target}"
-        return self._tracer.start_span(name, parent, kind, attributes)
+        span = request.notes[self] = self._tracer.start_span(
+            name, parent, kind, attributes, None, request.at_ns
+        )
+        return span
+
+
+def _wire_attributes(request: Crossing) -> dict[str, str | int]:
+    """These are read at a request's end, since its id and a handshake's version are settled on the way."""
+    client, server, id = request.call.client, request.server, request.message.id
+    is_pipe = server.url is None if server else client.transport == "stdio"
+    url = URL(server.url if server and server.url else "")
+    attributes = {
+        "jsonrpc.request.id": str(id)[:NAME_CHARACTERS] if isinstance(id, int | float | str) else None,
+        "mcp.protocol.version": server.protocol if server else client.protocol,
+        "network.transport": "pipe" if is_pipe else "tcp",
+        "server.address": url.host,
+        "server.port": url.port,
+    }
+    return {name: value for name, value in attributes.items() if value is not None}
 
 
 def _carrier_in(params: Fields) -> dict[str, str]:
@@ -118,17 +124,3 @@ def _carrier_in(params: Fields) -> dict[str, str]:
         if "traceparent" in meta:
             return {key: field(meta, key, str) or "" for key in ("traceparent", "tracestate") if key in meta}
     return {}
-
-
-def _end(span: Span, response: Response | None, cause: str, last_seen: int) -> None:
-    if response is None and not cause:
-        span.end(last_seen)
-        return
-    if response is None or outcome_of(response) != "ok":
-        error_type = "tool_error" if response else "no_response"
-        if response and response.error:
-            error_type = str(response.error.code)
-            span.set_attribute("rpc.response.status_code", error_type)
-        span.set_attribute("error.type", error_type)
-        span.set_status(StatusCode.ERROR, cause_of(response) if response else cause)
-    span.end()

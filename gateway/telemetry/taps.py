@@ -1,127 +1,92 @@
-"""Taps see each call's messages on both wires. The wire trace is one, and the spans are another.
+"""Taps see each call's messages on both wires: the wire trace, the spans, the recorder and the demo.
 
-With no tap, nothing here is in a call's way: servers and backends are wrapped only if there is one.
+A call keeps the taps that there were when it began. With none, it has no `TappedCall`.
 """
 
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from contextvars import ContextVar
-from hashlib import sha256
-from typing import Literal, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from time import time_ns
+from typing import Any, NamedTuple, Protocol
 
 from gateway.protocol.jsonrpc import Fields, Message, Response
-from gateway.settings.models import Log
 from gateway.telemetry.report import Client
-
-Wire = Literal["client", "server"]
-
-
-class CallOrigin(NamedTuple):
-    """Where a tapped call comes from."""
-
-    client: Client
-    name: str
-    """A short id that tells the call from others."""
-    session: str = ""
-    """The `hashed` id of its legacy session."""
-    carrier: dict[str, str] = {}  # noqa: RUF012
-    """The trace context in the request's HTTP headers."""
-    secrets: tuple[str, ...] = ()
-    """What must not be shown, should a message quote it."""
-
-
-class RequestTap(Protocol):
-    """Sees the end of a request that the gateway sent for a call: a round, or a question."""
-
-    context: Fields
-    """What to add to the request's `_meta`."""
-
-    def end(self, response: Response | None, cause: str) -> None:
-        """The request has ended. Without a response, `cause` says why none came."""
-
-
-class CallTap(Protocol):
-    """Sees one call."""
-
-    def request(self, wire: Wire, message: Message) -> RequestTap: ...
-
-    def message(self, wire: Wire, is_sent: bool, message: Message) -> None:
-        """See a message that is no request of the gateway's. `is_sent` is true if the gateway sent it."""
-
-    def end(self, response: Response | None, cause: str) -> None:
-        """The call has ended. With no response and no cause, it went on in another process."""
 
 
 class Tap(Protocol):
-    """Sees every call of one process."""
+    """Sees every call of one process. It never raises into a call, and no call waits for it."""
 
-    def begin(self, origin: CallOrigin, request: Message | None) -> CallTap:
-        """Begin to see a call. `request` is None for a message that belongs to no call in this process."""
+    def see(self, crossing: "Crossing") -> None:
+        """See a message. The response to one that `is_request` comes to `end` instead."""
 
-    def close(self) -> None:
-        """Write out what is waiting. This blocks for a few seconds at most."""
+    def end(self, request: "Crossing", response: Response | None, cause: str) -> None:
+        """Without a response, `cause` says why none came. With neither, another process went on."""
 
-
-class TappedRequest:
-    """Shows one round or question to all the taps. Only its first end counts."""
-
-    def __init__(self, taps: list[RequestTap]) -> None:
-        self._taps = taps
-        self.context = {key: value for tap in taps for key, value in tap.context.items()}
-
-    def end(self, response: Response | None, cause: str = "") -> None:
-        taps, self._taps = self._taps, []
-        for tap in taps:
-            tap.end(response, cause)
+    async def close(self) -> None:
+        """Write out what is waiting, for a few seconds at most."""
 
 
+class ServerEnd(NamedTuple):
+    """The far end of a server's wire."""
+
+    url: str | None
+    """None for a command, and for a server in this process."""
+    protocol: str | None
+    session: str | None = None
+    """A legacy server's id for its session, which must not be shown."""
+
+
+@dataclass(slots=True, eq=False)
 class TappedCall:
-    """Shows one call to all the taps. Only its first end counts."""
+    """A client's request, or a message of its that belongs to no call here, with all that it causes."""
 
-    def __init__(self, taps: Sequence[Tap], origin: CallOrigin, request: Message | None) -> None:
-        self._taps = [tap.begin(origin, request) for tap in taps]
-        self._unended = self._taps
+    taps: Sequence[Tap]
+    client: Client
+    name: str
+    """A short id that tells the call from others."""
+    mount: str = ""
+    owner: str = ""
+    session: str = ""
+    """A digest of its legacy session's id, since whoever has the id itself can use the session."""
+    carrier: dict[str, str] = field(default_factory=dict)
+    """The trace context in the request's HTTP headers."""
+    secrets: tuple[str, ...] = ()
+    """What must not be shown, should a message quote it."""
+    notes: dict[Tap, Any] = field(default_factory=dict)
+    """What each tap keeps for as long as the call lasts."""
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Whatever reaches a server from this block, or from a task that it starts, is this call's."""
-        token = running_call.set(self)
-        try:
-            yield
-        finally:
-            running_call.reset(token)
 
-    def request(self, wire: Wire, message: Message) -> TappedRequest:
-        return TappedRequest([tap.request(wire, message) for tap in self._taps])
+@dataclass(slots=True, eq=False)
+class Crossing:
+    """One message on one wire."""
 
-    def message(self, wire: Wire, is_sent: bool, message: Message) -> None:
-        for tap in self._taps:
-            tap.message(wire, is_sent, message)
+    call: TappedCall
+    is_sent: bool
+    """The gateway sent it."""
+    message: Message
+    server: ServerEnd | None = None
+    """None on the client's wire."""
+    is_request: bool = False
+    """It is the call's own request, a round, or a question to the client, and has yet to `end`."""
+    during: "Crossing | None" = None
+    """The request that a legacy server was serving when it sent this."""
+    at_ns: int = field(default_factory=time_ns)
+    context: Fields = field(default_factory=dict)
+    """What taps want added to the `_meta` of a request to a server."""
+    notes: dict[Tap, Any] = field(default_factory=dict)
+
+    def show(self) -> "Crossing":
+        for tap in self.call.taps:
+            tap.see(self)
+        return self
 
     def end(self, response: Response | None, cause: str = "") -> None:
-        taps, self._unended = self._unended, []
-        for tap in taps:
-            tap.end(response, cause)
+        """Only a request's first end counts."""
+        if self.is_request:
+            self.is_request = False
+            for tap in self.call.taps:
+                tap.end(self, response, cause)
 
 
 running_call: ContextVar[TappedCall | None] = ContextVar("running_call", default=None)
-
-
-def hashed(session_id: str) -> str:
-    """A digest of a session's id. Whoever has the id itself can use the session, so taps never get it."""
-    return sha256(session_id.encode()).hexdigest()[:16]
-
-
-def wants_spans() -> bool:
-    """Whether the standard variables of OpenTelemetry name somewhere for spans to go."""
-    exporter = os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower()
-    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-        return False
-    if exporter:
-        return "otlp" in map(str.strip, exporter.split(","))
-    return any(map(os.environ.get, ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")))
-
-
-def wants_taps(settings: Log) -> bool:
-    return settings.trace is not None or wants_spans()
+"""The call to which all belongs that this task, or one that it starts, sends to a server."""

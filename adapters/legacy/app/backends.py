@@ -1,7 +1,8 @@
 """LEGACY: a mount as its sessions see it: a `Translate` for a modern server, a `Relay` for an old one."""
 
+from collections.abc import Sequence
 from hashlib import sha256
-from typing import TYPE_CHECKING
+from typing import cast
 
 from adapters.legacy.app.server import LegacyServer
 from adapters.legacy.relay.backend import HeldSessions, Relay
@@ -11,7 +12,7 @@ from adapters.legacy.sessions.lost import NoServer
 from adapters.legacy.sessions.record import RELAYED, Side, read_side
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Backend
-from adapters.legacy.sessions.tapped import SessionTaps
+from adapters.legacy.sessions.tapped import TappedBackend, WatchedCall
 from adapters.legacy.settings import with_legacy_keys
 from adapters.legacy.translate.backend import Translate
 from adapters.legacy.translate.exchange import ModernSide
@@ -22,29 +23,22 @@ from gateway.app.several_processes import why_not_held
 from gateway.background import Usage
 from gateway.settings.models import CannotRun
 from gateway.telemetry.report import Client
+from gateway.telemetry.taps import Tap
 from gateway.upstream.seam import Caller
-
-if TYPE_CHECKING:
-    from adapters.legacy.relay.recording import RelayRecording
 
 
 class MountBackends:
     """The backends of one mount under one set of settings. Building them changes nothing in `previous`."""
 
     def __init__(
-        self,
-        mount: Mount,
-        sessions: Sessions,
-        taps: SessionTaps | None,
-        recording: "RelayRecording | None",
-        previous: "MountBackends | None",
+        self, mount: Mount, sessions: Sessions, taps: Sequence[Tap], previous: "MountBackends | None"
     ) -> None:
         if any(RELAYED in name for name in mount.members):
             raise CannotRun(f"upstreams: a name must not contain {RELAYED}")
         self.settings = with_legacy_keys(mount.settings)
         self._mount = mount
         self._sessions = sessions
-        self._recording = recording
+        self._watched: dict[str, WatchedCall] = previous._watched if previous else {}
         self._policy = RootsPolicy(self.settings.roots)
         self._servers: dict[Side, Server] = {
             **(previous._servers_in_use() if previous else {}),
@@ -52,7 +46,10 @@ class MountBackends:
         }
         """With them, the removed ones that still have sessions."""
         backends = {side: self._backend(side, server) for side, server in self._servers.items()}
-        self._backends = {side: taps.around(it) if taps else it for side, it in backends.items()}
+        self._backends = {
+            side: cast(Backend, TappedBackend(it, taps, self._watched)) if taps else it
+            for side, it in backends.items()
+        }
 
     async def choose(self, client: Client, caller: Caller) -> Backend:
         if (member := await self._mount.choose(client, caller)) is None:
@@ -118,7 +115,6 @@ class MountBackends:
             is_removed,
             server.meter,
             settings.tools,
-            self._recording,
         )
 
 

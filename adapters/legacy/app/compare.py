@@ -12,11 +12,11 @@ from adapters.legacy.servers.link import ServerSession, discard
 from adapters.legacy.servers.pipe import Pipe, Receiver
 from adapters.legacy.servers.url import UrlLink
 from adapters.legacy.settings import LegacyLimits
-from gateway.compare.caption import printable
 from gateway.compare.wire import MESSAGE_BYTES, HttpWire, Wire, WireFault
 from gateway.protocol.jsonrpc import Id, Message, Response
 from gateway.protocol.reading import decode
 from gateway.settings.models import CannotRun
+from gateway.telemetry.caption import printable
 from gateway.upstream.child import Command
 from gateway.upstream.probe import Era
 from gateway.upstream.seam import Caller, UpstreamFault

@@ -8,29 +8,14 @@ from adapters.legacy.app.demo_display import DemoDisplay
 from gateway.app.loopback_servers import gateway_to, modern_server
 from gateway.app.notes_hosting import open_notes
 from gateway.compare.wire import HttpWire, opened
-from gateway.protocol.jsonrpc import Message, Response
+from gateway.protocol.jsonrpc import Response
 from gateway.settings.models import CannotRun, Notes
-from gateway.upstream.seam import Notify, Request, Upstream
 
 WORKSPACE = "file:///work/notes"
 HOSTILE_ROOT = "file:///work/notes/%2e%2e/private"
 STRAY_COPY = "note-14"
 
 _DELETE = {"name": "notes_delete", "arguments": {"title": "TPS report"}}
-
-
-class _DisplayedServer:
-    """Sits behind the server's socket, so it shows what arrived there and what left."""
-
-    def __init__(self, handler: Upstream, display: DemoDisplay) -> None:
-        self._handler = handler
-        self._display = display
-
-    async def send(self, request: Request, notify: Notify) -> Response:
-        self._display.modern(True, Message("2.0", method=request.method, params=request.params))
-        response = await self._handler.send(request, notify)
-        self._display.modern(False, Message("2.0", result=response.result, error=response.error))
-        return response
 
 
 class _Person:
@@ -55,9 +40,11 @@ async def play_demo(is_interactive: bool) -> None:
     async with AsyncExitStack() as stack:
         handler = open_notes(Notes())
         stack.push_async_callback(handler.close)
-        server = await stack.enter_async_context(modern_server(_DisplayedServer(handler, display)))
-        gateway = await stack.enter_async_context(gateway_to(server, {"notes_*": "workspaceUri"}))
-        wire = HttpWire(gateway, {}, lambda crossing: display.legacy(crossing.sent, crossing.message))
+        server = await stack.enter_async_context(modern_server(handler))
+        gateway = await stack.enter_async_context(
+            gateway_to(server, {"notes_*": "workspaceUri"}, taps=[display])
+        )
+        wire = HttpWire(gateway, {})
         stack.push_async_callback(wire.close)
         client = legacy_client(wire, listens=False)
         stack.push_async_callback(client.close)

@@ -10,13 +10,14 @@ from rich.prompt import Prompt
 from rich.rule import Rule
 from rich.text import Text
 
-from gateway.app.tracing.wire_columns import CLIENT_COLOUR, SERVER_COLOUR, WIDEST, WireColumns
-from gateway.compare.caption import caption
-from gateway.protocol.jsonrpc import Message
+from gateway.protocol.jsonrpc import Message, Response
+from gateway.telemetry.caption import caption
+from gateway.telemetry.taps import Crossing
+from gateway.telemetry.wire_columns import CLIENT_COLOUR, SERVER_COLOUR, WIDEST, WireColumns
 
 
 class DemoDisplay:
-    """Prints the two wires side by side, and puts the server's question to whoever is watching."""
+    """The tap that prints the two wires side by side, and puts the server's question to the person."""
 
     def __init__(self, interactive: bool) -> None:
         self._interactive = interactive
@@ -40,11 +41,16 @@ class DemoDisplay:
         )
         self._console.print(explanation, style="italic", end="\n\n")
 
-    def legacy(self, from_client: bool, message: Message) -> None:
-        self._columns.client(from_client, caption(message))
+    def see(self, crossing: Crossing) -> None:
+        self._columns.show(crossing.server is not None, crossing.is_sent, caption(crossing.message))
 
-    def modern(self, from_gateway: bool, message: Message) -> None:
-        self._columns.server(from_gateway, caption(message))
+    def end(self, request: Crossing, response: Response | None, cause: str) -> None:
+        if response:
+            words = caption(Message("2.0", result=response.result, error=response.error))
+            self._columns.show(request.server is not None, not request.is_sent, words)
+
+    async def close(self) -> None:
+        """All is printed as it comes."""
 
     def conclude(self, sentence: str) -> None:
         self._console.print(f"\n{sentence}", style="bold green")

@@ -28,7 +28,6 @@ from gateway.protocol.envelope import LISTEN
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Response
 from gateway.settings.models import CannotRun, UpstreamSettings, naming_mount
-from gateway.telemetry.taps import wants_taps
 from gateway.upstream.child import Command
 from gateway.upstream.probe import PROBE_SECONDS, Era
 from gateway.upstream.seam import Caller, Notify, OutcomeUnknown, Request, UpstreamFault
@@ -54,14 +53,13 @@ class LegacyServer:
         self._settings = settings
         self._usage = usage
         self._children = Children(command, limits.message_bytes) if command else None
-        self.link: Link
+        link: Link
         if self._children:
-            self.link = HeldLink(self._children.open, limits, limits.children)
+            link = HeldLink(self._children.open, limits, limits.children)
         else:
             access = PooledAccess(source, limits, settings.auth.mode != "forward", sign_in_of(source))
-            self.link = UrlLink(access, limits, source.transport)
-        if wants_taps(settings.log):
-            self.link = cast(Link, TappedLink(self.link))
+            link = UrlLink(access, limits, source.transport)
+        self.link = cast(Link, TappedLink(link, source.url))
 
     def lift(self, meter: Meter, post: SignalRouter) -> None:
         is_command = self._children is not None

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from time import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -36,7 +36,6 @@ from adapters.legacy.sessions.own_stream import Feed, OwnStream
 from adapters.legacy.sessions.record import SessionRecord
 from adapters.legacy.sessions.session import Session
 from gateway.background import Usage
-from gateway.front.auth.sites import MCP_PATH, mount_path
 from gateway.front.tool_filter import filtered
 from gateway.migration.meter import Measurement, Meter
 from gateway.migration.shadow import AskAgain, Shadow
@@ -48,9 +47,6 @@ from gateway.protocol.rounds import CAPABILITY_OF
 from gateway.settings.models import ToolFilter
 from gateway.telemetry.report import Client, outcome_of
 from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown, Request, UpstreamFault
-
-if TYPE_CHECKING:
-    from adapters.legacy.relay.recording import RelayRecording
 
 log = logging.getLogger("eragate")
 
@@ -85,7 +81,6 @@ class Relay:
         is_removed: bool,
         meter: Meter,
         tools: ToolFilter,
-        recording: "RelayRecording | None" = None,
     ) -> None:
         self.name = name
         self._held = held
@@ -97,7 +92,6 @@ class Relay:
         self._is_removed = is_removed
         self._meter = meter
         self._tools = tools
-        self._recording = recording
 
     async def initialize(
         self, draft: SessionRecord, params: Fields, caller: Caller
@@ -179,8 +173,6 @@ class Relay:
         for call in session.calls.values():
             if passed.method is None and call.open_question == passed.id:
                 call.note_question(None)
-        if self._recording and passed.method is None:
-            self._recording.note_answer(session.id, passed)
         remote, before = _remote(session.record), session.record.cookies
         try:
             with self._usage:
@@ -196,7 +188,7 @@ class Relay:
     async def watch(self, session: Session, stream: OwnStream, feed: Feed) -> None:
         async def deliver(message: Message) -> None:
             cursor.failures = 0
-            self._note_message(session, message)
+            self._note(session, message.method)
             await stream.send(encode(message))
 
         def newest() -> tuple[ServerSession, Caller]:
@@ -227,7 +219,6 @@ class Relay:
         self, session: Session, call: Call, request: Message, measured: Measurement
     ) -> Response:
         asked_at: float | None = None
-        questions: list[Message] = []
 
         def stop_waiting() -> None:
             """A wait ends with the server's next message, as the answer may pass another replica."""
@@ -240,11 +231,9 @@ class Relay:
         async def deliver(message: Message) -> None:
             nonlocal asked_at
             stop_waiting()
-            self._note_message(session, message)
+            self._note(session, message.method)
             asked_at = time() if is_question(message) else None
             call.note_question(message.id if is_question(message) and message.id is not UNSET else None)
-            if self._recording and is_question(message) and message.method != "ping":
-                questions.append(message)
             if is_question(message) and not call.can_ask:
                 await session.push(encode(message), call.caller)
             elif message.method == "notifications/progress":
@@ -257,9 +246,6 @@ class Relay:
             response = await self._link.request(remote, call.caller, request, deliver, call.can_ask)
         finally:
             stop_waiting()
-        if self._recording:
-            endpoint = mount_path(session.record.mount) + MCP_PATH
-            self._recording.note_call(endpoint, session.id, call, questions, response)
         await _store_cookies(session, before, remote)
         return response
 
@@ -269,11 +255,6 @@ class Relay:
         with self._usage:
             remote, again = _remote(session.record), own_request(read.method or "", params)
             return await self._link.request(remote, session.caller, again, discard, can_ask=False)
-
-    def _note_message(self, session: Session, message: Message) -> None:
-        self._note(session, message.method)
-        if self._recording and is_question(message):
-            self._recording.note_question(session.id, message)
 
     def _note(self, session: Session, method: str | None) -> None:
         if feature := _FEATURES.get(method or ""):

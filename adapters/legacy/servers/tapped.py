@@ -1,23 +1,25 @@
 """LEGACY: what the taps see of the wire to an old server."""
 
+from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from adapters.legacy.servers.link import Deliver, Link, ServerSession
-from gateway.front.tapped import tapping_request
+from gateway.front.tapped import awaiting
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Message, Response, field, raw
-from gateway.telemetry.taps import running_call
+from gateway.telemetry.taps import Crossing, ServerEnd, running_call
 from gateway.upstream.seam import Caller
 
 
 class TappedLink:
     """A `Link` that shows the running call's taps what passes."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, url: str | None) -> None:
         self._link = link
+        self._url = url
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._link, name)
@@ -25,31 +27,41 @@ class TappedLink:
     async def open(self, caller: Caller, initialize: Message) -> tuple[Response, ServerSession]:
         if (call := running_call.get()) is None:
             return await self._link.open(caller, initialize)
-        with tapping_request(call, initialize) as sent:
+        sent = Crossing(call, True, initialize, ServerEnd(self._url, None), is_request=True).show()
+        with awaiting(sent):
             response, remote = await self._link.open(caller, _with_context(initialize, sent.context))
+        sent.server = self._end_of(remote)
         sent.end(response)
         return response, remote
 
-    async def request(
+    def request(
         self, remote: ServerSession, caller: Caller, request: Message, deliver: Deliver, can_ask: bool = True
-    ) -> Response:
+    ) -> Awaitable[Response]:
         if (call := running_call.get()) is None:
-            return await self._link.request(remote, caller, request, deliver, can_ask)
+            return self._link.request(remote, caller, request, deliver, can_ask)
+        sent = Crossing(call, True, request, self._end_of(remote), is_request=True)
+        return self._send(sent, remote, caller, deliver, can_ask)
 
+    def tell(self, remote: ServerSession, caller: Caller, message: Message) -> Awaitable[None]:
+        if call := running_call.get():
+            Crossing(call, True, message, self._end_of(remote)).show()
+        return self._link.tell(remote, caller, message)
+
+    async def _send(
+        self, sent: Crossing, remote: ServerSession, caller: Caller, deliver: Deliver, can_ask: bool
+    ) -> Response:
         async def show(message: Message) -> None:
-            call.message("server", False, message)
+            Crossing(sent.call, False, message, sent.server, during=sent).show()
             await deliver(message)
 
-        with tapping_request(call, request) as sent:
-            request = _with_context(request, sent.context)
+        with awaiting(sent.show()):
+            request = _with_context(sent.message, sent.context)
             response = await self._link.request(remote, caller, request, show, can_ask)
         sent.end(response)
         return response
 
-    async def tell(self, remote: ServerSession, caller: Caller, message: Message) -> None:
-        if call := running_call.get():
-            call.message("server", True, message)
-        await self._link.tell(remote, caller, message)
+    def _end_of(self, remote: ServerSession) -> ServerEnd:
+        return ServerEnd(self._url, remote.protocol, remote.id)
 
 
 def _with_context(request: Message, context: Fields) -> Message:

@@ -110,7 +110,7 @@ class Mount:
     def upstream_of(self, name: str, server: Server, upstream: Upstream | None = None) -> Upstream:
         """A server behind the mount's tool filter and `ask`."""
         shown = self.name or (server.url and URL(server.url).host) or name
-        upstream = upstream or server.recorded["modern"]
+        upstream = upstream or server.stack
         if not self.settings.tools.admits_all:
             upstream = FilteredUpstream(upstream, self.settings.tools)
         return with_asking(upstream, self.process.questions, self.settings.ask, shown)
@@ -120,10 +120,9 @@ class Mount:
         ways, legacy, modern = {}, self.sides.legacy, self.sides.modern
         for member in self.members.values():
             name, server = member.name, member.server
-            upstream = server.recorded["legacy" if member.is_lifted else "modern"]
+            upstream: Upstream = server.lifted if server.lifted and member.is_lifted else server.stack
             if legacy and modern and legacy.is_lifted and (lifted := legacy.server.lifted):
-                sides = legacy.server.recorded["legacy"], modern.server.recorded["modern"]
-                upstream = SideOfState(lifted.issued, upstream, *sides)
+                upstream = SideOfState(lifted.issued, upstream, lifted, modern.server.stack)
             listened_to = server.lifted if server.lifted and member.is_lifted else server
             upstream = self.upstream_of(name, server, upstream)
             ways[name] = ModernWay(server.usage, listened_to, upstream, self.settings.ask)

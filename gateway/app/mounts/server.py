@@ -1,12 +1,11 @@
 """One server as its settings opened it: its connections or children, its cache and its catalog."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 from gateway.ask.open_questions import OpenQuestions
 from gateway.background import Usage
-from gateway.front.auth.sites import MCP_PATH, mount_path
 from gateway.front.open_listens import OpenListens
 from gateway.front.tapped import TappedServer
 from gateway.login.upstreams import sign_in_of
@@ -15,7 +14,7 @@ from gateway.protocol.envelope import LISTEN, MODERN_VERSION
 from gateway.protocol.jsonrpc import Fields, Response
 from gateway.settings.extras import needs_adapter
 from gateway.settings.models import CannotRun, Settings, UpstreamSettings
-from gateway.telemetry.taps import wants_taps
+from gateway.telemetry.taps import Tap
 from gateway.upstream.child import Command
 from gateway.upstream.connection import Connection
 from gateway.upstream.http import HttpUpstream
@@ -24,9 +23,6 @@ from gateway.upstream.probe import Era, probe_era
 from gateway.upstream.seam import Caller, Notify, NotSent, Request, Upstream, UpstreamFault
 from gateway.upstream.stack import Stack
 from gateway.upstream.stdio import StdioUpstream
-
-if TYPE_CHECKING:
-    from gateway.compare.recording import CallRecorder
 
 _ROUTING_KEYS = {"weight", "era", "shared_state"}
 """Keys of an upstream that change nothing in how its server is reached."""
@@ -74,7 +70,7 @@ class Process(NamedTuple):
     is_shared: bool
     """Several users may call."""
     questions: OpenQuestions
-    recorder: "CallRecorder | None"
+    taps: Sequence[Tap]
     open_old: Callable[["Server", UpstreamSettings, Settings], OldServer | None]
 
 
@@ -131,16 +127,8 @@ class Server:
         """Serves 2026-07-28 clients, for as long as the server is a legacy one."""
         reached_by.append(self.old and self.old.fingerprint)
         self.fingerprint = reached_by, verified, limits.model_dump(include=_SERVER_LIMITS)
-        reached = TappedServer(self.bare) if wants_taps(settings.log) else self.bare
-        measured = MeasuredUpstream(reached, self.meter)
+        measured = MeasuredUpstream(TappedServer(self.bare, self.url), self.meter)
         self.stack = Stack(measured, limits, verified, mirrors_params=self.url is not None)
-        self.recorded: dict[Era, Upstream] = {"modern": self.stack}
-        """Where calls go in each era: through the recorder, if there is one."""
-        if self.lifted:
-            self.recorded["legacy"] = self.lifted
-        if recorder := process.recorder:
-            path = mount_path(mount) + MCP_PATH
-            self.recorded = {era: recorder.wrap(path, it) for era, it in self.recorded.items()}
 
     async def send(self, request: Request, notify: Notify) -> Response:
         with self.usage:

@@ -9,13 +9,17 @@ import pytest
 from filelock import FileLock
 
 from gateway.compare.arm import Arm, ArmTarget
-from gateway.compare.recording import CALL_BYTES, LIST_BYTES, CallRecorder
-from gateway.compare.recording_file import FILE_BYTES, STEPS, STEPS_A_TOOL
+from gateway.compare.recorded_call import AnsweredQuestion, RecordedCall
+from gateway.compare.recording import CALL_BYTES, Recorder, Recording
+from gateway.compare.recording_file import FILE_BYTES, STEPS, STEPS_A_KIND
 from gateway.compare.scenario import Step, read_scenario
 from gateway.compare.study import study
+from gateway.front.tapped import TappedClient, TappedServer
 from gateway.protocol.envelope import envelope
-from gateway.protocol.jsonrpc import fields
+from gateway.protocol.jsonrpc import encode, fields
 from gateway.settings.models import CannotRun, Limits, UpstreamSettings
+from gateway.telemetry.redaction import LIST_BYTES
+from gateway.telemetry.report import Client
 from gateway.upstream.seam import Caller, Request, ignore
 from tests.support.peers import ROOT
 from tests.support.scripted import ROOTS, ScriptedServer, form, sampling, text, tool
@@ -25,6 +29,7 @@ from tests.support.waiting import eventually
 READ_ONLY = {"annotations": {"readOnlyHint": True}}
 TOOLS = [tool("find", code={"type": "string", "format": "password"}) | READ_ONLY, tool("order")]
 ANONYMOUS = Caller()
+CLIENT = Client("test", "1", "modern", "2026-07-28", "http")
 
 
 @pytest.fixture
@@ -34,16 +39,19 @@ def file(tmp_path):
 
 @asynccontextmanager
 async def recording(file):
-    recorder = CallRecorder(file)
-    recorder.record_tools("shop", fields(tools=TOOLS))
+    recorder = Recording(file)
+    recorder.add_tools("", fields(tools=TOOLS))
     try:
         yield recorder
     finally:
         await recorder.close()
 
 
-def call(recorder, name="find", questions=(), **arguments):
-    recorder.record_call("shop", fields(name=name, arguments=arguments), questions, "Bearer own-token-1")
+def call(recorder, name="find", questions=(), mount="", **arguments):
+    answered = tuple(
+        AnsweredQuestion(method, encode(asked), encode(answer)) for method, asked, answer in questions
+    )
+    recorder.add_call(RecordedCall(mount, "tools/call", name, encode(arguments), answered), ("own-token-1",))
 
 
 def interviewing():
@@ -65,9 +73,9 @@ def unknown(exchange):
 
 @asynccontextmanager
 async def through_the_seam(file, server):
-    recorder = CallRecorder(file)
+    recorder = Recorder(file)
     upstream = open_server(UpstreamSettings(url=server.url), Limits(), verified=False)
-    recorded = recorder.wrap("shop", upstream)
+    recorded = TappedClient(TappedServer(upstream, server.url), [recorder], CLIENT)
 
     async def send(method="tools/call", caller=ANONYMOUS, **params):
         meta = envelope({}) | fields(traceparent="in-meta")
@@ -155,9 +163,9 @@ async def test_an_argument_like_a_credential_is_left_out_and_its_step_is_off(fil
 
 @pytest.mark.parametrize("pages", [[], [[tool("find")], [tool("find"), tool("x" * LIST_BYTES)]]])
 async def test_no_value_is_written_before_its_schema_is_known(file, pages):
-    recorder = CallRecorder(file)
+    recorder = Recording(file)
     for tools in pages:
-        recorder.record_tools("shop", fields(tools=tools))
+        recorder.add_tools("", fields(tools=tools))
     call(recorder, code="hunter2", digits=2222)
     await recorder.close()
     [step] = read_scenario(file).steps
@@ -166,10 +174,10 @@ async def test_no_value_is_written_before_its_schema_is_known(file, pages):
 
 
 async def test_a_call_is_recorded_whole_once_its_tool_has_been_listed(file):
-    recorder = CallRecorder(file)
+    recorder = Recording(file)
     call(recorder, q="kept")
     await eventually(lambda: "REDACTED" in file.read_text(), "the first step")
-    recorder.record_tools("shop", fields(tools=TOOLS))
+    recorder.add_tools("", fields(tools=TOOLS))
     call(recorder, q="kept")
     await recorder.close()
     assert read_scenario(file).steps[-1] == Step(tool="find", arguments={"q": "kept"})
@@ -190,7 +198,7 @@ PASSWORD = {"type": "string", "format": "password"}
 )
 async def test_a_password_is_found_wherever_the_schema_marks_it(file, schema):
     async with recording(file) as recorder:
-        recorder.record_tools("shop", fields(tools=[{"name": "find", "inputSchema": schema}]))
+        recorder.add_tools("", fields(tools=[{"name": "find", "inputSchema": schema}]))
         call(recorder, a={"b": ["hunter2"]})
     assert read_scenario(file).steps[0].arguments == {"a": "REDACTED"}
 
@@ -221,8 +229,8 @@ async def test_a_credential_typed_into_a_form_is_left_out(file, question, name):
 async def test_only_the_server_that_marks_a_tool_read_only_switches_its_step_on(file):
     async with recording(file) as recorder:
         call(recorder, q=1)
-        recorder.record_tools("other", fields(tools=[tool("find")]))
-        recorder.record_call("other", fields(name="find", arguments={"q": 2}))
+        recorder.add_tools("other", fields(tools=[tool("find")]))
+        call(recorder, mount="other", q=2)
         call(recorder, "order")
     assert [step.enabled for step in read_scenario(file).steps] == [True, "if read-only", "if read-only"]
 
@@ -247,7 +255,7 @@ async def test_a_recording_is_continued_with_its_edits_and_without_duplicates(fi
 def test_a_file_that_cannot_take_steps_is_refused_and_left_alone(file, content):
     file.write_text(content)
     with pytest.raises(CannotRun, match=r"Cannot record to .*day\.toml: it is not a recording"):
-        CallRecorder(file)
+        Recording(file)
     assert file.read_text() == content
 
 
@@ -255,7 +263,7 @@ def test_a_place_that_is_no_file_is_refused(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for name, cause in {"pipe": "not a regular file", "no/day.toml": "no folder"}.items():
         with pytest.raises(CannotRun, match=cause):
-            CallRecorder(tmp_path / name)
+            Recording(tmp_path / name)
 
 
 async def test_a_busy_tool_and_a_large_call_leave_room_for_the_rest(file):
@@ -265,7 +273,7 @@ async def test_a_busy_tool_and_a_large_call_leave_room_for_the_rest(file):
                 call(recorder, q=[batch, number])
             call(recorder, "large", q="x" * CALL_BYTES)
             call(recorder, "order")
-    assert [step.tool for step in read_scenario(file).steps] == ["find"] * STEPS_A_TOOL + ["order"]
+    assert [step.tool for step in read_scenario(file).steps] == ["find"] * STEPS_A_KIND + ["order"]
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from gateway.compare.wire import opened
 from gateway.protocol.envelope import LIST_KEYS
-from gateway.protocol.jsonrpc import Message, encode
+from gateway.protocol.jsonrpc import Fields, Message, encode, load
 
 _LINE = 300
 _LINES = 8
@@ -27,6 +26,10 @@ def printable(text: str, limit: int = _LINE) -> str:
 
 def json_preview(value: object, limit: int = _LINE) -> str:
     return printable(encode(value).decode(), limit)
+
+
+def opened(source: Fields | None) -> dict[str, Any]:
+    return {name: load(value) for name, value in (source or {}).items()}
 
 
 def caption(message: Message) -> Caption:

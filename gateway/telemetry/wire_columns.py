@@ -5,7 +5,7 @@ from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
-from gateway.compare.caption import Caption
+from gateway.telemetry.caption import Caption
 
 WIDEST = 120
 CLIENT_COLOUR, SERVER_COLOUR = "yellow", "cyan"
@@ -18,11 +18,12 @@ class WireColumns:
         self._console = console
         self._bar, self.line, self.right, self.left = "|-><" if console.options.ascii_only else "│─▶◀"
 
-    def client(self, rightwards: bool, words: Caption, note: str = "") -> None:
-        self.row(self._message(rightwards, words, note, CLIENT_COLOUR), "")
-
-    def server(self, rightwards: bool, words: Caption, note: str = "") -> None:
-        self.row("", self._message(rightwards, words, note, SERVER_COLOUR))
+    def show(self, is_servers: bool, is_sent: bool, words: Caption, note: str = "") -> None:
+        """Print a message that the gateway sent or received, on the server's wire or the client's."""
+        if is_servers:
+            self.row("", self._message(is_sent, words, note, SERVER_COLOUR))
+        else:
+            self.row(self._message(not is_sent, words, note, CLIENT_COLOUR), "")
 
     def _message(self, rightwards: bool, words: Caption, note: str, colour: str) -> Table:
         arrow = self.line * 2 + self.right if rightwards else self.left + self.line * 2

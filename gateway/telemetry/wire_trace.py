@@ -1,5 +1,6 @@
 """`--trace`: both wires in a file, as `eragate demo` shows them, with what could be misused masked."""
 
+import asyncio
 import io
 import os
 import queue
@@ -7,29 +8,26 @@ import re
 import stat
 import sys
 import threading
-import time
-from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
+from time import time_ns
 from typing import Any, NamedTuple, TextIO
 
 from msgspec import UNSET
 from rich.console import Console
 
-from gateway.app.tracing.wire_columns import WIDEST, WireColumns
-from gateway.compare.caption import Caption, caption, printable
-from gateway.compare.recorded_call import UNLISTED, ToolTraits, listed_traits, secret_fields
-from gateway.compare.recording import KNOWN_TOOLS, LIST_BYTES, QUEUED_LISTS
-from gateway.compare.redaction import Redactor
-from gateway.compare.wire import opened
 from gateway.protocol.errors import Error, RpcError
 from gateway.protocol.jsonrpc import Fields, Message, Response, fields
+from gateway.protocol.rounds import ELICIT
 from gateway.settings.models import CannotRun
 from gateway.settings.secrets import REDACTED
+from gateway.telemetry.caption import Caption, caption, opened, printable
+from gateway.telemetry.redaction import ListedTools, Redactor, secret_fields
 from gateway.telemetry.report import WAITING_MARK, waits_for_answer
-from gateway.telemetry.taps import CallOrigin, Wire
+from gateway.telemetry.taps import Crossing, TappedCall
+from gateway.telemetry.wire_columns import WIDEST, WireColumns
 
 BACKLOG_MESSAGES = 500
 MESSAGE_BYTES = 1 << 16
@@ -44,25 +42,27 @@ _ANY_LINK = re.compile(rf"\w+://\S+|{_LINK.pattern}")
 """What is masked in the messages of `ask` itself, which may pass on the link of a server's question."""
 
 
-@dataclass
-class _CallSecrets:
-    """What one call's messages have shown to be secret, for masking its later ones."""
+@dataclass(eq=False)
+class _TracedCall:
+    """A call's heading, and what its messages have shown to be secret, for masking its later ones."""
 
+    heading: str
+    mount: str
     redactor: Redactor
-    form_fields: set[str] = field(default_factory=set)
+    form_fields: set[str] | None = None
+    """None until it has shown a form, so that an answer to an unseen one is masked whole."""
 
 
 class _Entry(NamedTuple):
     """One message that waits to be written."""
 
-    origin: CallOrigin
-    secrets: _CallSecrets
-    time: float
-    wire: Wire
+    call: _TracedCall
+    is_servers: bool
     is_sent: bool
     shown: Message | Caption
-    seconds: float | None
-    """For a response, the time since its request."""
+    at_ns: int
+    request_at_ns: int | None
+    """Set for a response."""
 
 
 class WireTrace:
@@ -72,106 +72,65 @@ class WireTrace:
         self._file = sys.stderr if path.name == "-" else _open_privately(path)
         self._entries: queue.Queue[_Entry | None] = queue.Queue(BACKLOG_MESSAGES)
         self._dropped = 0
-        self._lists: deque[bytes] = deque(maxlen=QUEUED_LISTS)
-        self._tools: dict[str, ToolTraits] = {}
+        self._tools = ListedTools()
         self._writer = threading.Thread(target=self._write_entries, daemon=True)
-        self._writer.start()
+        self._is_closed = False
 
-    def begin(self, origin: CallOrigin, request: Message | None) -> "_TracedCall":
-        return _TracedCall(self, origin, request)
+    def see(self, crossing: Crossing) -> None:
+        self._add(crossing, _bounded(crossing.message), is_response=False)
 
-    def add(self, entry: _Entry) -> None:
+    def end(self, request: Crossing, response: Response | None, cause: str) -> None:
+        if response:
+            # A client may be shown simpler schemas, which no longer say what is a password.
+            if request.server and request.message.method == "tools/list":
+                self._tools.add_page(request.call.mount, response.result or {})
+            self._add(request, _bounded(Message("2.0", result=response.result, error=response.error)), True)
+        elif cause:
+            self._add(request, Caption("no result", [printable(cause)]), is_response=True)
+
+    async def close(self) -> None:
+        self._start()
+        self._is_closed = True
+        with suppress(queue.Full):
+            await asyncio.to_thread(self._entries.put, None, timeout=CLOSE_SECONDS)
+            await asyncio.to_thread(self._writer.join, CLOSE_SECONDS)
+
+    def _start(self) -> None:
+        """Not before there is a need, since the settings that opened the file may yet be refused."""
+        if self._writer.ident is None:
+            self._writer.start()
+
+    def _add(self, crossing: Crossing, shown: Message | Caption, is_response: bool) -> None:
+        if self._is_closed:
+            return
+        self._start()
+        if (traced := (call := crossing.call).notes.get(self)) is None:
+            traced = call.notes[self] = _TracedCall(_heading(call), call.mount, Redactor(call.secrets))
+        is_servers, is_sent = crossing.server is not None, crossing.is_sent != is_response
+        request_at_ns = crossing.at_ns if is_response else None
         try:
-            self._entries.put_nowait(entry)
+            self._entries.put_nowait(_Entry(traced, is_servers, is_sent, shown, time_ns(), request_at_ns))
         except queue.Full:
             self._dropped += 1
 
-    def note_tools(self, result: Fields | None) -> None:
-        """Take a page of `tools/list`, which says which arguments are passwords."""
-        if 0 < len(tools := (result or {}).get("tools", b"")) <= LIST_BYTES:
-            self._lists.append(bytes(tools))
-
-    def _read_lists(self) -> None:
-        """Mounts may share a tool's name, so an argument is secret if it is in any of them."""
-        while self._lists:
-            with suppress(ValueError, RecursionError):
-                for name, traits in listed_traits(self._lists.popleft()):
-                    old, new = self._tools.get(name, traits).secret_arguments, traits.secret_arguments
-                    if name in self._tools or len(self._tools) < KNOWN_TOOLS:
-                        self._tools[name] = ToolTraits(
-                            None, None if old is None or new is None else old | new
-                        )
-
-    def close(self) -> None:
-        with suppress(queue.Full):
-            self._entries.put(None, timeout=CLOSE_SECONDS)
-            self._writer.join(CLOSE_SECONDS)
-
     def _write_entries(self) -> None:
         console = Console(file=io.StringIO(), width=WIDEST, color_system=None, markup=False, highlight=False)
-        columns, last_origin, told = WireColumns(console), None, 0
+        columns, last_call, told = WireColumns(console), None, 0
         while entry := self._entries.get():
-            self._read_lists()
+            self._tools.read_pages()
             with console.capture() as captured:
-                if entry.origin is not last_origin:
-                    console.print(f"\n{_heading(last_origin := entry.origin)}", soft_wrap=True, emoji=False)
-                is_client = entry.wire == "client"
-                show = columns.client if is_client else columns.server
-                show(entry.is_sent != is_client, _words(entry, self._tools), _timing(entry))
+                if entry.call is not last_call:
+                    console.print(f"\n{(last_call := entry.call).heading}", soft_wrap=True, emoji=False)
+                columns.show(entry.is_servers, entry.is_sent, _words(entry, self._tools), _timing(entry))
                 if self._entries.empty() and (dropped := self._dropped) > told:
                     console.print(f"\n{dropped - told} messages are left out: the trace could not keep up")
-                    last_origin, told = None, dropped
+                    last_call, told = None, dropped
             with suppress(OSError):  # A full disk costs the trace, and nothing else.
                 self._file.write(captured.get())
                 self._file.flush()
         if self._file is not sys.stderr:
             with suppress(OSError):
                 self._file.close()
-
-
-class _TracedCall:
-    """One call's messages in the trace."""
-
-    def __init__(self, trace: WireTrace, origin: CallOrigin, request: Message | None) -> None:
-        self._trace = trace
-        self._origin = origin
-        self._secrets = _CallSecrets(Redactor(origin.secrets))
-        self._response = _TracedResponse(self, "client", is_sent=True)
-        if request:
-            self.message("client", False, request)
-
-    def request(self, wire: Wire, message: Message) -> "_TracedResponse":
-        self.message(wire, True, message)
-        return _TracedResponse(self, wire, is_sent=False)
-
-    def message(
-        self, wire: Wire, is_sent: bool, message: Message | Caption, seconds: float | None = None
-    ) -> None:
-        if isinstance(message, Message):
-            self._trace.note_tools(message.result)
-        shown = _bounded(message) if isinstance(message, Message) else message
-        self._trace.add(_Entry(self._origin, self._secrets, time.time(), wire, is_sent, shown, seconds))
-
-    def end(self, response: Response | None, cause: str) -> None:
-        self._response.end(response, cause)
-
-
-class _TracedResponse:
-    """The response that a request in the trace has yet to get."""
-
-    def __init__(self, call: _TracedCall, wire: Wire, is_sent: bool) -> None:
-        self.context: Fields = {}
-        self._call = call
-        self._wire: Wire = wire
-        self._is_sent = is_sent
-        self._began = time.perf_counter()
-
-    def end(self, response: Response | None, cause: str) -> None:
-        shown: Message | Caption = Caption("no result", [printable(cause)])
-        if response:
-            shown = Message("2.0", result=response.result, error=response.error)
-        if response or cause:
-            self._call.message(self._wire, self._is_sent, shown, time.perf_counter() - self._began)
 
 
 def _open_privately(path: Path) -> TextIO:
@@ -209,34 +168,36 @@ def _bounded(message: Message) -> Message:
     return Message("2.0", result=kept)
 
 
-def _heading(origin: CallOrigin) -> str:
-    client = origin.client
-    session = f"session {origin.session}, " if origin.session else ""
+def _heading(call: TappedCall) -> str:
+    client = call.client
+    session = f"session {call.session}, " if call.session else ""
     who = printable(f"{client.name}/{client.version}", 80)
-    return (
-        f"== {session}call {origin.name[:8]}: {who}, {printable(client.protocol, 80)} on {client.transport}"
-    )
+    return f"== {session}call {call.name[:8]}: {who}, {printable(client.protocol, 80)} on {client.transport}"
 
 
 def _timing(entry: _Entry) -> str:
-    clock = f"  {datetime.fromtimestamp(entry.time, UTC):%H:%M:%S.%f}"[:-3]
-    return clock if entry.seconds is None else f"{clock}, after {entry.seconds * 1000:.1f} ms"
+    clock = f"  {datetime.fromtimestamp(entry.at_ns / 1e9, UTC):%H:%M:%S.%f}"[:-3]
+    if entry.request_at_ns is None:
+        return clock
+    return f"{clock}, after {(entry.at_ns - entry.request_at_ns) / 1e6:.1f} ms"
 
 
-def _words(entry: _Entry, tools: dict[str, ToolTraits]) -> Caption:
+def _words(entry: _Entry, tools: ListedTools) -> Caption:
     if isinstance(message := entry.shown, Caption):
         return message
-    redactor, form_fields = entry.secrets.redactor, entry.secrets.form_fields
+    call, redactor = entry.call, entry.call.redactor
     links = _ANY_LINK if waits_for_answer(Response(message.result, message.error)) else _LINK
 
     def masked(source: Fields | None) -> Fields:
         values = opened(source)
         if message.method == "tools/call" and (arguments := values.get("arguments")):
-            hidden = tools.get(str(values.get("name")), UNLISTED).secrets_among(arguments)
+            hidden = tools.traits(call.mount, str(values.get("name"))).secrets_among(arguments)
             values["arguments"] = redactor.clean(arguments, {*hidden} - {_ALL})
-        form_fields.update(secret_fields(values))
-        if "action" in values and "content" in values:
-            values["content"] = redactor.clean(values["content"], form_fields)
+        if message.method == ELICIT and isinstance(values.get("requestedSchema"), dict):
+            call.form_fields = secret_fields(values) | (call.form_fields or set())
+        if "action" in values and isinstance(content := values.get("content"), dict):
+            hidden = content if call.form_fields is None else call.form_fields
+            values["content"] = redactor.clean(content, hidden)
         cleaned = _without(links, redactor.clean(values))
         if isinstance(state := values.get("requestState"), str):
             cleaned["requestState"] = "*" * len(state)
