@@ -36,9 +36,7 @@ servers = click.option(
     metavar="FILE",
     help="A client's file of servers: each server goes on /NAME/mcp.",
 )
-record = click.option(
-    "--record", metavar="FILE", help="Write real tool calls there, as a scenario for compare."
-)
+record = click.option("--record", metavar="FILE", help="Write real calls there, as a scenario for compare.")
 
 allow_anyone = click.option(
     "--allow-anyone",
