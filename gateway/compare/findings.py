@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from gateway.compare.diff import Difference, Kind
 from gateway.compare.stats import LatencyShift, LatencySummary
+from gateway.protocol.faults import Outcome
 from gateway.telemetry.caption import Caption, printable
-from gateway.telemetry.report import Outcome
 
 KINDS: dict[Kind, str] = {
     "value": "changed",

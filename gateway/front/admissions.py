@@ -39,7 +39,7 @@ class Admissions:
         """Raises `Refusal` unless the gate would admit the caller again, as the same principal."""
         resource = self._entrance().resources.get(caller.mount)
         if resource is None or (await resource.gate.identify(caller.headers)).principal != caller.principal:
-            raise Refusal(401, "The settings that admitted this caller have changed")
+            raise Refusal(401, "The settings that admitted this caller have changed", remedy="token")
 
     async def close(self) -> None:
         await self._checking.close()

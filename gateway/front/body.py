@@ -27,7 +27,7 @@ async def read_body(request: web.Request, limits: Limits, skim: bool = False) ->
     """
     content_type = request.headers.get("Content-Type", "")
     if content_type != JSON and re.split("[;,]", content_type)[0].strip().lower() != JSON:
-        raise Refusal(415, f"Content-Type must be {JSON}")
+        raise Refusal(415, f"Content-Type must be {JSON}", remedy="client_url")
     limit = limits.message_bytes
     if request.content.is_eof():
         body = request.content.read_nowait()
@@ -39,7 +39,9 @@ async def read_body(request: web.Request, limits: Limits, skim: bool = False) ->
         raise _too_large(body, limit, skim)
     connection = connection_of(request)
     if connection.is_past_limit and not (_is_answer(body) or _CANCELLATION.search(body)):
-        raise Refusal(503, connection.all_open.refusal, {"Retry-After": "1", "Connection": "close"})
+        raise Refusal(
+            503, connection.all_open.refusal, {"Retry-After": "1", "Connection": "close"}, remedy="limit"
+        )
     if len(body) >= SMALL_BYTES:
         hold = connection.account.hold()
         # An inflated body must not wait uncounted: it can be a thousand times what its connection buffers.
@@ -70,7 +72,9 @@ async def _read_rest(request: web.Request, limits: Limits, skim: bool) -> bytes:
                 kept = ends(kept + chunk)
             raise _no_room(request, kept, skim) if fits else _too_large(kept, limit, skim)
     except TimeoutError:
-        raise Refusal(408, "The body took longer than limits.client_seconds to arrive") from None
+        raise Refusal(
+            408, "The body took longer than limits.client_seconds to arrive", remedy="limit"
+        ) from None
     except (web.RequestPayloadError, ConnectionError):
         raise Refusal(400, "The body is cut short or wrongly framed") from None
 
@@ -86,14 +90,16 @@ async def _finds_room(request: web.Request, size: int, chunks: list[bytes]) -> b
 
 
 def _is_answer(body: bytes) -> bool:
-    return Malformed.of(body, 0, "").answers is not None
+    return Malformed(0, "").within(body).answers is not None
 
 
 def _no_room(request: web.Request, kept: bytes, skim: bool) -> Malformed | Refusal:
     reason = f"{connection_of(request).account.budget.refusal}; this message was not taken"
-    problem = Malformed.of(kept, INTERNAL_ERROR, reason)
+    problem = Malformed(INTERNAL_ERROR, reason, remedy="limit").within(kept)
     return (
-        problem if skim and problem.is_addressed else Refusal(503, reason, {"Retry-After": "1"}, problem.id)
+        problem
+        if skim and problem.is_addressed
+        else Refusal(503, reason, {"Retry-After": "1"}, problem.id, remedy="limit")
     )
 
 
@@ -111,4 +117,8 @@ def _inflate(body: bytes, coding: str, limit: int) -> bytes:
 
 def _too_large(body: bytes, limit: int, skim: bool) -> Malformed | Refusal:
     problem = too_large(body, limit)
-    return problem if skim and problem.is_addressed else Refusal(413, str(problem), id=problem.id)
+    return (
+        problem
+        if skim and problem.is_addressed
+        else Refusal(413, str(problem), id=problem.id, remedy="limit")
+    )

@@ -159,14 +159,14 @@ class HttpConnection(HeadWatcher):
         else:
             self._head_bytes = 0
 
-    def claim(self, account: Account) -> bool:
+    def claim(self, account: Account, method: str) -> bool:
         """Count the connection as that account's for one request. False if the request must be refused."""
         if self.transport is None or self.all_open.claim(self, account):
             return True
         self.all_open.release(self)
         self.account, self.is_past_limit = account, True
         # DELETE is never refused, and only its body tells whether a POST is new work.
-        return self._current_request is not None and self._current_request.method != "GET"
+        return method != "GET"
 
     def keep_until_sent(self, hold: Hold) -> None:
         """A response outlasts the task that made it, and so must its room in the budget."""

@@ -9,13 +9,12 @@ from aiohttp.abc import AbstractStreamWriter
 
 from gateway.aiohttp_internals import HeadFirstResponse, HeadWithBodyResponse, is_writing_paused
 from gateway.front.connections import connection_of, cut_off
-from gateway.front.failures import is_reported
 from gateway.protocol.errors import INVALID_REQUEST, error
+from gateway.protocol.faults import Cause, Fault, Remedy
 from gateway.protocol.headers import EVENT_STREAM, JSON
 from gateway.protocol.jsonrpc import Id, encode_response
 from gateway.quota import SMALL_BYTES
 from gateway.telemetry.causes import Failure
-from gateway.upstream.rejections import without_quote
 from gateway.upstream.seam import Caller, Challenge
 
 Endpoint = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
@@ -40,22 +39,29 @@ class RefusalResponse(web.Response):
         self, id: Id | None, failure: Failure, status: int, headers: Mapping[str, str] | None = None
     ) -> None:
         super().__init__(body=encode_response(id, failure), status=status, headers=headers, content_type=JSON)
-        self.cause = failure.cause
+        self.cause: Cause | None = failure.cause
 
 
-class Refusal(Exception):
+class Refusal(Fault):
     """Raised to answer with a real HTTP status, and a JSON-RPC error that says why."""
 
     def __init__(
-        self, status: int, message: str, headers: Mapping[str, str] | None = None, id: Id | None = None
+        self,
+        status: int,
+        message: str,
+        headers: Mapping[str, str] | None = None,
+        id: Id | None = None,
+        *,
+        remedy: Remedy | None = None,
+        quoted: str = "",
     ) -> None:
-        super().__init__(message)
+        super().__init__(message, remedy, quoted)
         self.status = status
         self.headers = headers
         self.id = id
 
     def response(self, id: Id | None = None) -> RefusalResponse:
-        failure = Failure(error=error(INVALID_REQUEST, str(self)), cause=str(self))
+        failure = Failure(error=error(INVALID_REQUEST, str(self)), cause=self.cause)
         return RefusalResponse(self.id if id is None else id, failure, self.status, self.headers)
 
 
@@ -64,7 +70,9 @@ def bearer_refusal(problem: str | None, message: str, scopes: Sequence[str] = ()
     named = {"error": problem, "scope": " ".join(scopes)}
     parameters = "".join(f', {name}="{value}"' for name, value in named.items() if value)
     status = 403 if problem == "insufficient_scope" else 401
-    return Refusal(status, message, {"WWW-Authenticate": f'Bearer realm="eragate"{parameters}'})
+    return Refusal(
+        status, message, {"WWW-Authenticate": f'Bearer realm="eragate"{parameters}'}, remedy="token"
+    )
 
 
 class _TimedResponse(HeadFirstResponse):
@@ -120,7 +128,7 @@ def whole_response(
 def challenge_response(challenge: Challenge, id: Id | None = None) -> RefusalResponse:
     headers = {"WWW-Authenticate": challenge.header} if challenge.header else None
     response = Refusal(challenge.status, str(challenge), headers).response(id)
-    response.cause = "" if is_reported(challenge) else without_quote(response.cause)
+    response.cause = None if challenge.is_reported else challenge.cause
     return response
 
 

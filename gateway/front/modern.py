@@ -11,7 +11,7 @@ from msgspec import UNSET, Struct
 from gateway.background import BackgroundTasks
 from gateway.front.auth.task_ids import TaskIds
 from gateway.front.body import read_body
-from gateway.front.failures import DRAINED, explain, response_for
+from gateway.front.failures import DRAINED, explain, for_model, response_for
 from gateway.front.http import Refusal, RefusalResponse, accepted_types
 from gateway.front.open_listens import Listen, OpenListens
 from gateway.front.responder import Responder
@@ -27,6 +27,7 @@ from gateway.protocol.envelope import (
     of_subscription,
 )
 from gateway.protocol.errors import RpcError
+from gateway.protocol.faults import Cause, Outcome
 from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
 from gateway.protocol.jsonrpc import (
     Fields,
@@ -41,12 +42,11 @@ from gateway.protocol.jsonrpc import (
 )
 from gateway.protocol.reading import Malformed, decode
 from gateway.quota import Quota
-from gateway.telemetry.causes import Failure, cause_of
+from gateway.telemetry.causes import cause_of
 from gateway.telemetry.report import (
     CallReport,
     Client,
     Observer,
-    Outcome,
     capability_names,
     leaves_question_open,
     outcome_of,
@@ -181,25 +181,27 @@ class ModernEndpoint:
         if not takes_stream:  # The list may go on in a second header line (RFC 9110, 5.3).
             takes_json, takes_stream = accepted_types(",".join(request.headers.getall("Accept")))
             if not takes_stream and (method == LISTEN or not takes_json):
-                return Refusal(406, f"Accept must list {JSON} and {EVENT_STREAM}").response(id)
+                return Refusal(
+                    406, f"Accept must list {JSON} and {EVENT_STREAM}", remedy="client_url"
+                ).response(id)
         if method == "initialize":
             return _refuse(id, RpcError(errors.METHOD_NOT_FOUND, f"{MODERN_VERSION} has no initialize"), 404)
         client = client_of(call.meta)
         chosen = self._choose(client, caller, method)
         if chosen is None:
             # A 400 without a modern error code is what makes a dual-era client fall back.
-            return Refusal(400, NOT_SERVED).response(id)
+            return Refusal(400, NOT_SERVED, remedy="version").response(id)
 
         seconds = self._entrance().settings.limits.client_seconds
         reply = _ModernReply(request, id, takes_json, takes_stream, seconds)
         outcome: Outcome = "cancelled"
-        headers, asked, cause = None, False, ""
+        headers, asked, cause = None, False, None
         is_follow_up = "requestState" in call.params or "inputResponses" in call.params
         started = time.perf_counter()
         try:
             response = await self._send(chosen.upstream, call, reply)
             outcome, asked = outcome_of(response), leaves_question_open(response)
-            cause = "" if outcome == "ok" else cause_of(response)
+            cause = None if outcome == "ok" else cause_of(response)
         except Exception as problem:
             response, outcome = explain(problem)
             cause = response.cause
@@ -236,7 +238,9 @@ class ModernEndpoint:
         entrance = self._entrance()
         limits, account = entrance.settings.limits, call.caller.account
         if not self._quota.admits(account.name, 1, limits.calls):
-            raise UpstreamFault(f"More than limits.calls ({limits.calls}) are running", 503, 1)
+            raise UpstreamFault(
+                f"More than limits.calls ({limits.calls}) are running", 503, 1, remedy="limit"
+            )
         if limits.calls_per_minute and (
             too_soon := account.rate.refusal(account.name, limits.calls_per_minute)
         ):
@@ -258,7 +262,7 @@ class ModernEndpoint:
             return response
         except TimeoutError:
             if reply.deadline and reply.deadline.expired():
-                raise OutcomeUnknown(DRAINED) from None
+                raise OutcomeUnknown(DRAINED, remedy="limit") from None
             raise
         finally:
             self._open.remove(reply)
@@ -287,10 +291,10 @@ class ModernEndpoint:
 def _too_soon(method: str, reason: str, seconds: int) -> Response:
     """Refuse a request past the rate limit. A tool call gets a result, which the model can read."""
     if method != "tools/call":
-        raise UpstreamFault(reason, 429, seconds)
-    return Failure(
-        fields(resultType="complete", content=[{"type": "text", "text": reason}], isError=True), cause=reason
-    )
+        raise UpstreamFault(reason, 429, seconds, remedy="limit")
+    failure = for_model(method, Cause(reason, "limit"))
+    failure.result = fields(resultType="complete") | (failure.result or {})
+    return failure
 
 
 def _status_of(response: Response) -> int:

@@ -27,7 +27,7 @@ def within_budget(response: bytes, account: Account) -> bytes:
 def error_in_place_of(response: bytes, account: Account) -> bytes:
     """What a client gets for a response that has no room in `limits.buffer_bytes`."""
     reason = f"{account.budget.refusal}; the call was run, but its result was dropped"
-    return encode_response(Malformed.of(ends(response), 0, "").answers, internal(reason))
+    return encode_response(Malformed(0, "").within(ends(response)).answers, internal(reason, remedy="limit"))
 
 
 class Responder:

@@ -21,6 +21,7 @@ from gateway.front.host_check import host_checked
 from gateway.front.http import Endpoint, Refusal, RefusalResponse, challenge_response
 from gateway.front.listener import HttpListener, listen, raise_descriptor_limit
 from gateway.front.tls import renewing
+from gateway.protocol.faults import Cause
 from gateway.protocol.reading import Malformed
 from gateway.settings.models import Address, Settings
 from gateway.telemetry.refusals import http_refusal
@@ -128,11 +129,11 @@ class Front:
             return await self._dispatch(place, request)
         mounts = self.entrance().resources
         paths = [MCP_PATH] * ("" in mounts) + [f"/NAME{MCP_PATH}, for the server NAME"] * any(mounts)
-        cause = f"Not found. The MCP endpoint is {', or '.join(paths)}"
+        cause = Cause(f"Not found. The MCP endpoint is {', or '.join(paths)}", "client_url")
         self._note_refusal(request, 404, cause)
         return web.Response(status=404, text=f"{cause}\n")
 
-    def _note_refusal(self, request: web.Request, status: int, cause: str) -> None:
+    def _note_refusal(self, request: web.Request, status: int, cause: Cause | None) -> None:
         path = request.rel_url.raw_path
         self.refused(http_refusal(cause, status, request.method, path, request.headers, request.remote))
 
@@ -149,7 +150,7 @@ class Front:
             if endpoint := endpoints.get(method):
                 caller = self.accounts.attach(await gate.identify(headers), request.remote)
                 connection: HttpConnection = request.protocol  # type: ignore[assignment]
-                if connection.account is not caller.account and not connection.claim(caller.account):
+                if connection.account is not caller.account and not connection.claim(caller.account, method):
                     response = _too_many(connection)
                 else:
                     response = await endpoint(request, caller)
@@ -161,7 +162,7 @@ class Front:
             methods = ", ".join([*endpoints, "OPTIONS"])
             if method == "OPTIONS":
                 return cors.preflight(request, methods)
-            raise Refusal(405, f"This path takes {methods}", {"Allow": methods})
+            raise Refusal(405, f"This path takes {methods}", {"Allow": methods}, remedy="client_url")
         except Malformed as problem:
             response = RefusalResponse(problem.id, response_for(problem), 400)
         except Refusal as refusal:
@@ -190,7 +191,7 @@ class Front:
             return cors.preflight(request, "GET, OPTIONS")
         try:
             if request.method not in ("GET", "HEAD"):
-                raise Refusal(405, "This path takes GET", {"Allow": "GET, OPTIONS"})
+                raise Refusal(405, "This path takes GET", {"Allow": "GET, OPTIONS"}, remedy="client_url")
             base = self.entrance().sites.base_url(request.headers, request.remote)
             path = request.match_info["path"].rstrip("/")
             found = self._described(path) or self._described(path.removeprefix(URL(base).path.rstrip("/")))
@@ -231,7 +232,7 @@ def _resource_of(path: str) -> str:
 
 
 def _too_many(connection: HttpConnection) -> web.StreamResponse:
-    response = Refusal(503, connection.all_open.refusal, {"Retry-After": "1"}).response()
+    response = Refusal(503, connection.all_open.refusal, {"Retry-After": "1"}, remedy="limit").response()
     _end_connection(response)
     return response
 

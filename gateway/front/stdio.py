@@ -65,7 +65,12 @@ class StdioServer:
         elif id in self._unanswered:
             raise Malformed(INVALID_REQUEST, "That id belongs to a request that is still running", id)
         elif len(self._tasks) >= self._limits.calls:
-            raise Malformed(INTERNAL_ERROR, f"Already running limits.calls ({self._limits.calls}) calls", id)
+            raise Malformed(
+                INTERNAL_ERROR,
+                f"Already running limits.calls ({self._limits.calls}) calls",
+                id,
+                remedy="limit",
+            )
         else:
             self._unanswered[id] = self._tasks.spawn(self._answer(id, message.method, message.params))
 

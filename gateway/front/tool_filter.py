@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Raw
 
 from gateway.protocol.errors import INVALID_PARAMS, RpcError, error
+from gateway.protocol.faults import Cause
 from gateway.protocol.jsonrpc import Fields, Response, field, open_as, raw
 from gateway.settings.models import ToolFilter
 from gateway.telemetry.causes import Failure
@@ -21,7 +22,9 @@ async def filtered(
 ) -> Response:
     """The response of `send`, without the tools that are left out. A call of one is not sent."""
     if method == "tools/call" and not _names_admitted_tool(tools, params):
-        return Failure(error=error(INVALID_PARAMS, f"Unknown tool. {LEFT_OUT}"), cause=LEFT_OUT)
+        return Failure(
+            error=error(INVALID_PARAMS, f"Unknown tool. {LEFT_OUT}"), cause=Cause(LEFT_OUT, "tool_list")
+        )
     response = await send()
     if method != "tools/list" or not (listed := field(response.result or {}, "tools", list[Raw])):
         return response

@@ -59,7 +59,12 @@ def read_request(
 
 def unsupported_version(requested: str) -> RpcError:
     message = f"Unsupported protocol version; this server speaks {MODERN_VERSION}"
-    return RpcError(UNSUPPORTED_VERSION, message, {"supported": [MODERN_VERSION], "requested": requested})
+    return RpcError(
+        UNSUPPORTED_VERSION,
+        message,
+        {"supported": [MODERN_VERSION], "requested": requested},
+        remedy="version",
+    )
 
 
 def client_of(meta: Fields) -> Client:

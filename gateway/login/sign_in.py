@@ -117,7 +117,7 @@ class SignIn:
                     return None  # Those scopes were asked for, and not granted.
                 await self._ask_person(record, rejection, lacking, renewal)
         except SignInFailed as problem:
-            raise NotSent(f"{problem}{rejection.quoted}", rejection.status) from None
+            raise NotSent(str(problem), rejection.status, remedy="token", quoted=rejection.quoted) from None
         return self.authorization
 
     def progress(self) -> str:

@@ -3,6 +3,8 @@
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
+from gateway.protocol.faults import Fault, Remedy
+
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
 METHOD_NOT_FOUND = -32601
@@ -25,17 +27,19 @@ def error(code: int, message: str, data: object = None) -> Error:
     return Error(code, message, UNSET if data is None else Raw(msgspec.json.encode(data)))
 
 
-class RpcError(Exception):
+class RpcError(Fault):
     """Raised to answer the current request with an error."""
 
-    def __init__(self, code: int, message: str, data: object = None) -> None:
-        super().__init__(message)
-        self.error = error(code, message, data)
+    def __init__(
+        self, code: int, message: str, data: object = None, *, remedy: Remedy | None = None, quoted: str = ""
+    ) -> None:
+        super().__init__(message, remedy, quoted)
+        self.error = error(code, str(self), data)
 
 
 class ServerRefusal(RpcError):
     """Raised to pass on a server's own error. None of its words are the gateway's."""
 
     def __init__(self, error: Error) -> None:
-        super().__init__(error.code, error.message)
+        super().__init__(error.code, "", quoted=error.message)
         self.error = error

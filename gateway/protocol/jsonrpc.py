@@ -58,7 +58,9 @@ class TooManyValues(Unreadable):
     """A payload that would cost far more to open than to pass on."""
 
     def __init__(self, what: str = "A payload", limit: int = OPENED_VALUES) -> None:
-        super().__init__(INVALID_PARAMS, f"{what} holds more values than the gateway's limit of {limit:,}")
+        super().__init__(
+            INVALID_PARAMS, f"{what} holds more values than the gateway's limit of {limit:,}", remedy="limit"
+        )
 
 
 class CountedName(str):
@@ -120,7 +122,7 @@ def field(source: Fields, name: str, kind: type[T]) -> T | None:
     except msgspec.ValidationError as problem:
         if payload == _NULL:
             return None
-        raise RpcError(INVALID_PARAMS, f"Invalid {name}: {problem}") from None
+        raise RpcError(INVALID_PARAMS, f"Invalid {name}", quoted=f": {problem}") from None
 
 
 def required(source: Fields, name: str, kind: type[T]) -> T:

@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
@@ -12,6 +12,7 @@ from msgspec import UNSET, Raw, Struct, UnsetType
 from gateway.protocol import scan
 from gateway.protocol.bounds import OPENED_VALUES
 from gateway.protocol.errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, RpcError
+from gateway.protocol.faults import Remedy
 from gateway.protocol.jsonrpc import (
     PLAIN_BYTES,
     CountedName,
@@ -44,17 +45,27 @@ _decode_message: Callable[[bytes], Message] = decoder_of(Message)
 class Malformed(RpcError):
     """Bytes that are no message. `id` is set if they are recognisably a request, `answers` if a response."""
 
-    def __init__(self, code: int, message: str, id: Id | None = None, answers: Id | None = None) -> None:
-        super().__init__(code, message)
+    def __init__(
+        self,
+        code: int,
+        message: str,
+        id: Id | None = None,
+        answers: Id | None = None,
+        *,
+        remedy: Remedy | None = None,
+        quoted: str = "",
+    ) -> None:
+        super().__init__(code, message, remedy=remedy, quoted=quoted)
         self.id = id
         self.answers = answers
 
-    @classmethod
-    def of(cls, data: bytes, code: int, message: str) -> "Malformed":
-        """The error for `data`, with its id if that can be found. `data` may be only a message's `ends`."""
-        if (found := _address_in(data)) is None:
-            return cls(code, message)
-        return cls(code, message, answers=found.id) if found.method is UNSET else cls(code, message, found.id)
+    def within(self, data: bytes) -> Self:
+        """Take the id from `data`, if it can be found there. `data` may be only a message's `ends`."""
+        if (found := _address_in(data)) and found.method is UNSET:
+            self.answers = found.id
+        elif found:
+            self.id = found.id
+        return self
 
     @property
     def is_addressed(self) -> bool:
@@ -90,9 +101,10 @@ def decode(data: bytes, nesting: int | None = None) -> Message:
             _check_nesting(data, nesting)
         return _checked(_parse(data, _read_message))
     except Malformed as problem:
-        if (error := problem.error).code == PARSE_ERROR:
+        code, cause = problem.error.code, problem.cause
+        if code == PARSE_ERROR:
             raise
-    raise Malformed.of(data, error.code, error.message)
+    raise Malformed(code, cause.words, remedy=cause.remedy, quoted=cause.quoted).within(data)
 
 
 def decode_all(data: bytes) -> list[tuple[Message, bytes]]:
@@ -130,7 +142,7 @@ def ends(data: bytes) -> bytes:
 
 def too_large(data: bytes, limit: int) -> Malformed:
     reason = f"The message is larger than limits.message_bytes ({limit})"
-    return Malformed.of(ends(data), INVALID_REQUEST, reason)
+    return Malformed(INVALID_REQUEST, reason, remedy="limit").within(ends(data))
 
 
 def _address_in(data: bytes) -> _Addressed | None:
@@ -144,7 +156,9 @@ def _check_nesting(data: bytes, limit: int) -> None:
     # Counting spares most small messages the scan. For a large one it would cost as much.
     may_be_deeper = len(data) > scan.CHUNK_BYTES or data.count(b"[") + data.count(b"{") > limit
     if may_be_deeper and scan.nests_deeper(data, limit):
-        raise Malformed(INVALID_REQUEST, f"The message is nested deeper than limits.nesting ({limit})")
+        raise Malformed(
+            INVALID_REQUEST, f"The message is nested deeper than limits.nesting ({limit})", remedy="limit"
+        )
 
 
 def _parse(data: bytes, read: Callable[[bytes], T]) -> T:
@@ -159,7 +173,7 @@ def _parse(data: bytes, read: Callable[[bytes], T]) -> T:
                 raise
         return read(mended)
     except (msgspec.DecodeError, UnicodeDecodeError) as problem:
-        raise Malformed(PARSE_ERROR, f"Not valid JSON: {problem}") from None
+        raise Malformed(PARSE_ERROR, "Not valid JSON", quoted=f": {problem}") from None
     except TooManyValues as problem:
         raise Malformed(INVALID_REQUEST, str(problem)) from None
     except RecursionError:
@@ -189,7 +203,7 @@ def _salvage(data: bytes, problem: msgspec.ValidationError) -> Message:
         empty = [name for name in ("params", "result") if _EMPTY_ARRAY.match(members.get(name, b""))]
         if empty:
             return _decode_large(encode(members | dict.fromkeys(empty, Raw(b"{}"))))
-    raise Malformed(code, f"Not a JSON-RPC message: {problem}")
+    raise Malformed(code, "Not a JSON-RPC message", quoted=f": {problem}")
 
 
 def _checked(message: Message) -> Message:

@@ -69,8 +69,8 @@ class InputRequest(Struct):
 class UnusableResult(RpcError):
     """A server's result that is no result, round or task of its request."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(INTERNAL_ERROR, message)
+    def __init__(self, message: str, quoted: str = "") -> None:
+        super().__init__(INTERNAL_ERROR, message, quoted=quoted)
 
 
 def read_result(method: str, response: Response) -> Round | Task | None:
@@ -82,11 +82,11 @@ def read_result(method: str, response: Response) -> Round | Task | None:
             return None
         requests = (field(result, "inputRequests", Fields) or {}) if kind == "input_required" else {}
     except RpcError as problem:
-        raise UnusableResult(f"The server's result is malformed: {problem}") from None
+        raise UnusableResult("The server's result is malformed", f": {problem}") from None
     if kind == "task" and method == "tools/call":
         return read_task(result)
     if kind != "input_required" or method not in MRTR_METHODS:
-        raise UnusableResult(f"The server answered {method} with the result type {kind[:64]!r}")
+        raise UnusableResult(f"The server answered {method} with the result type", f" {kind[:64]!r}")
     state = state_in(result)
     if not requests and state is None:
         raise UnusableResult("The server requires input, but gave no inputRequests or requestState")
@@ -106,7 +106,7 @@ def read_task(task: Fields) -> Task:
             field(task, "error", Error),
         )
     except RpcError as problem:
-        raise UnusableResult(f"The server sent a malformed task: {problem}") from None
+        raise UnusableResult("The server sent a malformed task", f": {problem}") from None
 
 
 def read_input_request(entry: Raw) -> InputRequest:

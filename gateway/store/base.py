@@ -6,6 +6,7 @@ from typing import Literal, Protocol, TypeVar
 import msgspec
 from msgspec import Struct
 
+from gateway.protocol.faults import Fault
 from gateway.settings.models import Limits
 
 SESSION = ""
@@ -25,8 +26,10 @@ class Stored(Struct, gc=False):
     events: Sequence[Event] = ()
 
 
-class StoreError(Exception):
+class StoreError(Fault):
     """The store is down, full or slower than `limits.store_seconds`. A write may still have happened."""
+
+    remedy = "store"
 
 
 Scarce = Literal["sessions", "store_bytes"]
@@ -36,7 +39,7 @@ class StoreFull(StoreError):
     """The store had no room, and wrote nothing."""
 
     def __init__(self, scarce: Scarce, limit: str) -> None:
-        super().__init__(f"The store is full ({limit})")
+        super().__init__(f"The store is full ({limit})", "limit")
         self.scarce = scarce
 
 

@@ -67,7 +67,7 @@ def _call_words(report: CallReport) -> str:
     if report.capabilities is not None:
         words.append(f"capabilities={_word(','.join(report.capabilities), CAUSE_CHARACTERS)}")
     if report.cause:
-        words.append(f"cause={_word(report.cause, CAUSE_CHARACTERS)}")
+        words.append(f"cause={_word(report.cause.words, CAUSE_CHARACTERS)}")
     return " ".join(words)
 
 
@@ -96,7 +96,7 @@ def _call_fields(report: CallReport) -> dict[str, object]:
     if report.capabilities is not None:
         entry["capabilities"] = _shorten(",".join(report.capabilities), CAUSE_CHARACTERS)
     if report.cause:
-        entry["cause"] = _shorten(report.cause, CAUSE_CHARACTERS)
+        entry["cause"] = _shorten(report.cause.words, CAUSE_CHARACTERS)
     return entry
 
 

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Mapping
 
+from gateway.protocol.faults import Cause
 from gateway.telemetry.logs import NAME_CHARACTERS
 from gateway.telemetry.report import RefusalReport
 
@@ -13,7 +14,7 @@ _KEY_IN_PATH = re.compile(r"[\w%-]{24,}")
 
 
 def http_refusal(
-    cause: str, status: int, method: str, path: str, headers: Mapping[str, str], peer: str | None
+    cause: Cause | None, status: int, method: str, path: str, headers: Mapping[str, str], peer: str | None
 ) -> RefusalReport:
     """The report on a refused HTTP request. Its URL may hold a key, so queries and long words are cut."""
     path = path.partition("?")[0]
@@ -28,7 +29,7 @@ def log_refusal(report: RefusalReport) -> None:
     sender = report.peer or "a client"
     if report.client:
         sender += f" ({report.client[:NAME_CHARACTERS]!a})"
-    cause = report.cause
+    cause = str(report.cause)
     log.log(
         level, "Refused %s from %s%s: %s", report.request, sender, status, cause, extra={"refusal": cause}
     )

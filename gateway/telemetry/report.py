@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Raw, Struct
 
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
+from gateway.protocol.faults import Cause, Outcome
 from gateway.protocol.jsonrpc import Response, load, raw
 
 UNDETECTED = "(undetected)"
@@ -17,16 +18,6 @@ _INPUT_REQUIRED = Raw(b'"input_required"')
 
 WAITING_MARK = raw({"eragate/waiting": True})
 """The `_meta` of a result, or the `data` of an error, which says only that `ask` has a question open."""
-
-Outcome = Literal["ok", "tool_error", "refused", "failed", "unanswered", "denied", "cancelled"]
-"""How a call ended.
-
-- `tool_error`: a result with `isError`
-- `refused`: a JSON-RPC error that blames the request
-- `failed`: the server, the store or the gateway broke down
-- `unanswered`: the client could not or did not give the input that was needed
-- `denied`: credentials were refused
-"""
 
 
 class Client(Struct, frozen=True, gc=False):
@@ -57,8 +48,7 @@ class CallReport(Struct, gc=False):
     """The call ended with a question open, for a later call to go on with."""
     is_relayed: bool = False
     """A legacy client's call that went to a legacy server."""
-    cause: str = ""
-    """Why the call did not succeed, in the gateway's own words: see causes.py."""
+    cause: Cause | None = None
     capabilities: tuple[str, ...] | None = None
     """What the client declared, if the call is a handshake."""
     requires_input: bool = False
@@ -70,7 +60,8 @@ class CallReport(Struct, gc=False):
 class RefusalReport(Struct, gc=False):
     """A request that was turned away before it became a call."""
 
-    cause: str
+    cause: Cause | None
+    """None if the request is a call, whose own report has it."""
     request: str
     """Its HTTP method and path, if the refusal is an HTTP status."""
     client: str

@@ -83,7 +83,7 @@ class ToolCatalog:
         fetch = index.fetch
         await asyncio.wait([fetch])  # `await fetch` would cancel it for all waiters when one is cancelled.
         if fault := NotSent("The gateway is shutting down") if fetch.cancelled() else fetch.result():
-            raise NotSent(str(fault), retry_after=fault.retry_after)
+            raise NotSent.because_of(fault)
         return index.get(name)
 
     async def _fetch(self, index: ToolIndex, meta: Fields, caller: Caller) -> NotSent | None:

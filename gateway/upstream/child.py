@@ -81,7 +81,9 @@ async def start_child(command: Command, limit: int, take: TakeMessage, lose: Los
     try:
         tree = ProcessTree(command.argv, command.environment(), command.cwd)
     except (OSError, ValueError) as problem:
-        raise NotSent(f"Cannot start the server {command.argv[0]}: {_why_not(command, problem)}") from None
+        raise NotSent(
+            f"Cannot start the server {command.argv[0]}: {_why_not(command, problem)}", remedy="command"
+        ) from None
     child = ChildProcess(tree, command.label)
     try:
         await child.connect(limit, MessageReader(limit, take, lose, command.label).read)

@@ -16,6 +16,7 @@ from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from gateway.aiohttp_internals import RepeatedPost
+from gateway.protocol.faults import Remedy
 from gateway.settings.models import CannotRun, Limits, UpstreamSettings
 from gateway.settings.secrets import SECRETS
 from gateway.upstream.identity import AUTHORIZATION, Identity, RenewableToken, Renewal
@@ -46,6 +47,7 @@ if sys.platform == "darwin":
 else:
     _TCP_KEEPIDLE = socket.TCP_KEEPIDLE
 
+_REMEDIES: dict[int, Remedy] = {404: "upstream_url", 405: "upstream_url", 421: "server_host"}
 _TURNED_AWAY = frozenset({301, 302, 307, 308, 400, 404, 405, 406, 407, 410, 413, 414, 415, 421, 431})
 _BROKEN = (aiohttp.ClientError, HttpProcessingError)
 
@@ -210,8 +212,12 @@ class Connection:
         elif isinstance(problem, aiohttp.ClientResponseError | HttpProcessingError):
             return OutcomeUnknown("The server's answer is not valid HTTP")
         else:
-            return OutcomeUnknown("The connection to the server broke before its answer was complete")
-        return NotSent(f"Cannot reach the server at {self._url.host_port_subcomponent}: {cause}")
+            return OutcomeUnknown(
+                "The connection to the server broke before its answer was complete", remedy="unreachable"
+            )
+        return NotSent(
+            f"Cannot reach the server at {self._url.host_port_subcomponent}: {cause}", remedy="unreachable"
+        )
 
 
 def _system_words(problem: OSError) -> str:
@@ -261,8 +267,14 @@ def no_response_fault(response: aiohttp.ClientResponse, what: str = "no JSON-RPC
         what += " (add the host of its URL to the server's own allowed hosts)"
     elif status in (407, 502, 503, 504) and response.url.scheme == "http" and proxy_for(response.url):
         what += " (or the environment's proxy did; see NO_PROXY)"
+    remedy: Remedy = "upstream_url" if status // 100 == 3 else _REMEDIES.get(status, "trace")
     kind = NotSent if status in _TURNED_AWAY else OutcomeUnknown
-    return kind(f"The server answered HTTP {status} with {what}", status, _retry_after(response.headers))
+    return kind(
+        f"The server answered HTTP {status} with {what}",
+        status,
+        _retry_after(response.headers),
+        remedy=remedy,
+    )
 
 
 def _challenge_in(response: aiohttp.ClientResponse) -> str | None:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Protocol
 
 from gateway.protocol.envelope import TRACE_KEYS
+from gateway.protocol.faults import Remedy
 from gateway.protocol.headers import encode_value
 from gateway.settings.models import CannotRun, UpstreamSettings, read_secret
 from gateway.settings.secrets import SECRETS
@@ -102,15 +103,22 @@ class Identity:
         status, challenge = rejection.status, rejection.challenge
         if status == 403 and challenge is None:
             return Denial(rejection)
+        remedy: Remedy = "token" if rejection.sent or self._has_secret_header else "no_token"
         if self._passes_token and (rejection.sent or challenge or not self._has_secret_header):
             reason = "refused the caller's credentials"
             if not rejection.sent:
-                reason = "wants credentials, and the caller sent no token"
-            return Challenge(status, challenge, f"The server {reason} (HTTP {status}){rejection.quoted}")
+                reason, remedy = "wants credentials, and the caller sent no token", "no_token"
+            return Challenge(
+                status,
+                challenge,
+                f"The server {reason} (HTTP {status})",
+                remedy=remedy,
+                quoted=rejection.quoted,
+            )
         reason = "refused the gateway's own credentials"
         if not (rejection.sent or self._has_secret_header):
             reason = "wants credentials, and the gateway sent no token"
-        return NotSent(f"The server {reason} (HTTP {status}){rejection.quoted}", status)
+        return NotSent(f"The server {reason} (HTTP {status})", status, remedy=remedy, quoted=rejection.quoted)
 
 
 def _bearer(token: str) -> str:

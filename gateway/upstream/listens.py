@@ -316,7 +316,9 @@ class Watch:
             async with asyncio.timeout(2 * self._group.patience):
                 await topic.settled.wait()
         except TimeoutError:
-            raise NotSent("The shared stream did not reopen in time; see limits.listen_streams") from None
+            raise NotSent(
+                "The shared stream did not reopen in time; see limits.listen_streams", remedy="limit"
+            ) from None
         if topic.failure:
             raise topic.failure.with_traceback(None)
 

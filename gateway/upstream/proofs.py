@@ -83,7 +83,9 @@ class Proofs:
                     return False
                 response = await send(method, _TRIALS[method], caller)
         except TimeoutError:
-            raise NotSent(f"The server did not check the credentials within {PROOF_SECONDS} s") from None
+            raise NotSent(
+                f"The server did not check the credentials within {PROOF_SECONDS} s", remedy="token"
+            ) from None
         except UpstreamFault as fault:
             if fault.status == 401:
                 self.forget(caller)
@@ -143,4 +145,4 @@ async def _first_refused(send: SendTrial) -> str | None:
 def _check_health(status: int | None) -> None:
     """A server that is busy or failing has said nothing of credentials, and must cost no one a session."""
     if status and (status == 429 or status >= 500):
-        raise NotSent(f"The server cannot check credentials now (HTTP {status})", status)
+        raise NotSent(f"The server cannot check credentials now (HTTP {status})", status, remedy="token")

@@ -23,7 +23,6 @@ QUOTED_CHARACTERS = 300
 
 _DESCRIPTION = re.compile(r'\berror_description\s*=\s*"([^"]*)"')
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
-_QUOTE_MARK = ". The server said: "
 
 
 class Rejection(NamedTuple):
@@ -40,7 +39,7 @@ class Rejection(NamedTuple):
 
     @property
     def quoted(self) -> str:
-        return f'{_QUOTE_MARK}"{self.words}"' if self.words else ""
+        return f'. The server said: "{self.words}"' if self.words else ""
 
 
 class Denial(Challenge):
@@ -50,7 +49,7 @@ class Denial(Challenge):
     """
 
     def __init__(self, rejection: Rejection) -> None:
-        super().__init__(403, None, f"The request was denied (HTTP 403){rejection.quoted}")
+        super().__init__(403, None, "The request was denied (HTTP 403)", quoted=rejection.quoted)
         self._error = rejection.error
 
     def as_error(self) -> Error:
@@ -113,8 +112,3 @@ def _reason_in(body: str, content_type: str) -> str:
         return ""
     reasons = (found.get(key) for key in ("error_description", "message", "detail", "error"))
     return next((reason for reason in reasons if isinstance(reason, str)), "")
-
-
-def without_quote(message: str) -> str:
-    """A fault's message for the log, which holds none of a server's words."""
-    return message.partition(_QUOTE_MARK)[0]

@@ -135,4 +135,6 @@ def _outcome(task: Task) -> Response:
         return Response(task.result)
     if task.error:
         return Response(error=task.error)
-    raise RpcError(INTERNAL_ERROR, f"The server's task ended as {task.status}: {task.message or 'no result'}")
+    raise RpcError(
+        INTERNAL_ERROR, f"The server's task ended as {task.status}", quoted=f": {task.message or 'no result'}"
+    )

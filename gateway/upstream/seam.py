@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from msgspec import Struct
 
 from gateway.protocol.errors import INTERNAL_ERROR, Error, error
+from gateway.protocol.faults import Fault, Remedy
 from gateway.protocol.jsonrpc import Fields, Notification, Response
 from gateway.quota import UNCOUNTED, Account
 
@@ -74,13 +75,30 @@ class Upstream(Protocol):
         """Answer a request, or raise an `UpstreamFault`. Cancelling this cancels the request."""
 
 
-class UpstreamFault(Exception):
-    """No response came. The message is fit for a client: it holds no token and no raw body."""
+UNKNOWN_OUTCOME = "; the outcome is unknown"
 
-    def __init__(self, message: str, status: int | None = None, retry_after: float | None = None) -> None:
-        super().__init__(message)
+
+class UpstreamFault(Fault):
+    """No response came."""
+
+    def __init__(
+        self,
+        message: str,
+        status: int | None = None,
+        retry_after: float | None = None,
+        *,
+        remedy: Remedy | None = None,
+        quoted: str = "",
+    ) -> None:
+        super().__init__(message, remedy, quoted)
         self.status = status
         self.retry_after = retry_after
+
+    @classmethod
+    def because_of(cls, fault: Fault, prefix: str = "", status: int | None = None) -> Self:
+        """The same cause as a fault of this kind."""
+        cause, wait = fault.cause, getattr(fault, "retry_after", None)
+        return cls(prefix + cause.words, status, wait, remedy=cause.remedy, quoted=cause.quoted)
 
     def as_error(self) -> Error:
         known = {"status": self.status, "retryAfterSeconds": self.retry_after}
@@ -92,9 +110,20 @@ class Challenge(UpstreamFault):
     """The server refused the caller's credentials: 401 or 403, with its `WWW-Authenticate` header."""
 
     status: int
+    remedy: Remedy = "token"
+    outcome = "denied"
 
-    def __init__(self, status: int, header: str | None, message: str = "") -> None:
-        super().__init__(message or f"The server refused the caller's credentials (HTTP {status})", status)
+    def __init__(
+        self,
+        status: int,
+        header: str | None,
+        message: str = "",
+        *,
+        remedy: Remedy | None = None,
+        quoted: str = "",
+    ) -> None:
+        message = message or f"The server refused the caller's credentials (HTTP {status})"
+        super().__init__(message, status, remedy=remedy, quoted=quoted)
         self.header = header
 
 
@@ -107,5 +136,5 @@ class OutcomeUnknown(UpstreamFault):
 
     def as_error(self) -> Error:
         failure = super().as_error()
-        failure.message += "; the outcome is unknown"
+        failure.message += UNKNOWN_OUTCOME
         return failure

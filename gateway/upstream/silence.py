@@ -28,7 +28,7 @@ class SilenceLimit:
             await self._timeout.__aexit__(kind, problem, traceback)
         except TimeoutError:
             reason = f"The server was silent for limits.server_seconds ({self._seconds:g})"
-            raise OutcomeUnknown(reason) from None
+            raise OutcomeUnknown(reason, remedy="limit") from None
 
     def pause(self) -> None:
         """Stop counting until `restart`: time spent on a slow client is not the server's silence."""

@@ -115,14 +115,14 @@ class StdioUpstream:
         if self._vacant.is_set():
             delay = self._restart_at - time.monotonic()
             if delay > PATIENCE_SECONDS:
-                raise NotSent(self._last_end, retry_after=round(delay, 1))
+                raise NotSent(self._last_end, retry_after=round(delay, 1), remedy="command")
             self._vacant.clear()
             self._started.clear()
             # The child runs in a task of its own, so that a cancelled request cannot orphan it.
             self._runs.spawn(self._run(max(delay, 0)))
         await self._started.wait()
         if self._child is None:
-            raise NotSent(self._last_end)
+            raise NotSent(self._last_end, remedy="command")
         return self._child
 
     async def _run(self, delay: float) -> None:
@@ -153,7 +153,7 @@ class StdioUpstream:
         self._failures += 1
         self._restart_at = time.monotonic() + RESTART_BACKOFF.seconds(self._failures)
         for id in list(self._calls):
-            self._finish(id, OutcomeUnknown(reason))
+            self._finish(id, OutcomeUnknown(reason, remedy="command"))
         self._vacant.set()
 
     def _finish(self, id: object, outcome: Response | UpstreamFault) -> None:
@@ -175,7 +175,7 @@ class StdioUpstream:
             # Progress and logs can be spared, but a listener must learn that it missed something.
             self._cancel(id)
             reason = f"More notifications are waiting than limits.message_bytes ({self._limit}) allows"
-            call.inbox.put_nowait((OutcomeUnknown(reason), 0))
+            call.inbox.put_nowait((OutcomeUnknown(reason, remedy="limit"), 0))
 
     def _owner(self, message: Message) -> object:
         """The id of the request that a message belongs to."""

@@ -26,7 +26,9 @@ class TooLarge(OutcomeUnknown):
     """A server's message is past the size limit, so sending the request again would not help."""
 
     def __init__(self, limit: int) -> None:
-        super().__init__(f"The server's message is larger than limits.message_bytes ({limit})")
+        super().__init__(
+            f"The server's message is larger than limits.message_bytes ({limit})", remedy="limit"
+        )
 
 
 def encode_outgoing(request: Request, id: int) -> bytes:

@@ -6,9 +6,9 @@ from typing import Any, Protocol, TypeVar
 
 from adapters.legacy.calls.record import CallRecord, NeedsAnswers, Work
 from adapters.legacy.settings import LegacyLimits
+from gateway.protocol.faults import Cause, Outcome
 from gateway.protocol.jsonrpc import Fields, Id, Response
 from gateway.store.base import Store
-from gateway.telemetry.report import Outcome
 from gateway.upstream.seam import Caller
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ class Call(Protocol):
     def tool(self) -> str | None: ...
 
     @property
-    def cause(self) -> str:
+    def cause(self) -> Cause | None:
         """Why the call failed, once it has."""
 
     @property

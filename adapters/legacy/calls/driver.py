@@ -28,16 +28,16 @@ from msgspec import Struct
 from adapters.legacy.calls import record as steps
 from adapters.legacy.calls.call import CallHost
 from adapters.legacy.calls.channel import ReplyChannel
-from adapters.legacy.calls.failures import explain_call
 from adapters.legacy.calls.record import CallRecord, Lease, NeedsAnswers, Work
 from adapters.legacy.calls.stored import StoredCall, Transition
 from gateway.front.auth.subjects import is_same_user
-from gateway.front.failures import internal
+from gateway.front.failures import explain, internal
+from gateway.protocol.faults import Cause, Outcome
 from gateway.protocol.jsonrpc import Fields, Id, Message, Response, encode_response
 from gateway.protocol.rounds import ROOTS
 from gateway.store.base import StoreError, StoreFull
 from gateway.telemetry.causes import cause_of
-from gateway.telemetry.report import Outcome, outcome_of
+from gateway.telemetry.report import outcome_of
 from gateway.upstream.seam import Caller, Challenge
 
 State = Literal["running", "asking", "finishing", "waiting", "watching", "done"]
@@ -65,7 +65,7 @@ class CallDriver(Struct, eq=False):
     _runner: str = ""
     """The name under which this process holds the lease."""
     tool: str | None = None
-    cause: str = ""
+    cause: Cause | None = None
     work: Work | None = None
     claimed: CallRecord | None = None
     open_question: Id | None = None
@@ -275,7 +275,7 @@ class CallDriver(Struct, eq=False):
                 return await self._ask(result, runner)
             outcome = outcome_of(result)
         except Exception as problem:
-            result, outcome = explain_call(self.method, problem)
+            result, outcome = explain(problem, self.method)
             if self._state == "asking":
                 self._host.abandon(self)
             if isinstance(problem, Challenge) and self._channel and self._channel.challenge(problem):
@@ -346,7 +346,9 @@ class CallDriver(Struct, eq=False):
                 await self._stored.refresh()
                 if self._record and self._record.phase == "waiting":
                     outcome = "no answer was sent to the server, so the call was not run"
-        await self.fail(internal(f"The gateway's session store failed: {problem}; {outcome}"))
+        await self.fail(
+            internal(f"The gateway's session store failed: {problem}; {outcome}", remedy=problem.cause.remedy)
+        )
 
     async def _apply(
         self,
@@ -369,7 +371,8 @@ class CallDriver(Struct, eq=False):
         if record := stored.record:
             self._request_id, self.method, self.tool = record.request_id, record.method, record.tool
             if before and record.outcome:
-                self._features, self.cause = tuple({*self._features, *record.features}), record.cause
+                self._features = tuple({*self._features, *record.features})
+                self.cause = Cause(record.cause, record.remedy) if record.cause else None
                 self._report(record.outcome, record.server_seconds, record.person_seconds)
                 if before.phase == "waiting":
                     self.work = before.work

@@ -13,11 +13,11 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from adapters.legacy.calls.failures import unanswered
 from adapters.legacy.reshape.forms import BadAnswer, Mistake
 from adapters.legacy.reshape.progress import Progress
 from adapters.legacy.reshape.questions import Question, read_answer, repeated
-from gateway.front.failures import internal
+from gateway.front.failures import for_model, internal
+from gateway.protocol.faults import Cause, Fault, Outcome, Remedy
 from gateway.protocol.jsonrpc import (
     Fields,
     Id,
@@ -30,12 +30,18 @@ from gateway.protocol.jsonrpc import (
 )
 from gateway.protocol.rounds import CAPABILITY_OF
 from gateway.telemetry.causes import cause_of
-from gateway.telemetry.report import Outcome
 from gateway.upstream.rounds import Place
 
 FORMAT: Literal[1] = 1
 FORM_REPEATS = 3
 """How often a form is shown again for a mistake. A program that answers forms would never stop making it."""
+
+
+class Unanswered(Fault):
+    """A call needs input that its client cannot or did not give."""
+
+    remedy = "answer"
+    outcome = "unanswered"
 
 
 class Work(Place, omit_defaults=True):
@@ -114,6 +120,7 @@ class CallRecord(Struct, frozen=True, omit_defaults=True):
     last_wait_seconds: float = 0
     features: tuple[str, ...] = ()
     cause: str = ""
+    remedy: Remedy = "trace"
 
 
 class Lease(Struct, frozen=True, gc=False):
@@ -172,8 +179,8 @@ def answer(record: CallRecord, message: Message, lease: Lease, now: float) -> St
             prompts[id] = replace(prompt, question=question)
             return replace(record, prompts=prompts), [encode_request(id, question.method, question.params)]
         if not prompt.has_fallback:
-            reason = f"The client gave no usable answer to {prompt.question.method}: {problem}"
-            return _give_up(replace(record, prompts=prompts), reason, now)
+            reason = f"The client gave no usable answer to {prompt.question.method}"
+            return _give_up(replace(record, prompts=prompts), reason, now, f": {problem}")
         value = None
     answers = [*record.answers, Answer(prompt, value)]
     if prompts:
@@ -211,7 +218,7 @@ def conclude(record: CallRecord, response: Response, outcome: Outcome, now: floa
     """End a call in any phase. The response is its last message."""
     if record.phase == "done":
         return record, []
-    ended = _end(record, outcome, now, "" if outcome == "ok" else cause_of(response))
+    ended = _end(record, outcome, now, None if outcome == "ok" else cause_of(response))
     return ended, [*_withdrawals(record), encode_response(record.request_id, response)]
 
 
@@ -239,18 +246,17 @@ def _claim(record: CallRecord, answers: list[Answer], lease: Lease, now: float) 
     )
 
 
-def _give_up(record: CallRecord, reason: str, now: float) -> Step:
-    return conclude(
-        record, unanswered(record.method, f"{reason}. {record.advice}".strip()), "unanswered", now
-    )
+def _give_up(record: CallRecord, reason: str, now: float, quoted: str = "") -> Step:
+    cause = Cause(reason, "answer", f"{quoted}. {record.advice}".rstrip())
+    return conclude(record, for_model(record.method, cause), "unanswered", now)
 
 
-def _end(record: CallRecord, outcome: Outcome, now: float, cause: str = "") -> CallRecord:
+def _end(record: CallRecord, outcome: Outcome, now: float, cause: Cause | None = None) -> CallRecord:
+    if cause:
+        record = replace(record, cause=cause.words, remedy=cause.remedy)
     spent = "person_seconds" if record.phase == "waiting" else "server_seconds"
     total = {spent: getattr(record, spent) + now - record.since}
-    return replace(
-        record, phase="done", outcome=outcome, cause=cause, work=None, prompts={}, answers=[], **total
-    )
+    return replace(record, phase="done", outcome=outcome, work=None, prompts={}, answers=[], **total)
 
 
 def _withdrawals(record: CallRecord) -> list[bytes]:

@@ -70,10 +70,12 @@ class LiftedCall:
                 except SessionLost:  # The server refused the request unread, so this is its first sending.
                     return await self._run_in_session(must_be_new=True)
         except SessionLost as loss:
-            raise NotSent(loss.cause, 502) from None
+            raise NotSent(loss.reason, 502) from None
         except TimeoutError:
             seconds = self._limits.call_seconds
-            raise OutcomeUnknown(f"The call took longer than limits.call_seconds ({seconds:g})") from None
+            raise OutcomeUnknown(
+                f"The call took longer than limits.call_seconds ({seconds:g})", remedy="limit"
+            ) from None
 
     def input_requests(self) -> dict[str, Raw]:
         return {
@@ -192,7 +194,7 @@ class LiftedCall:
         try:
             await self._session.reply(question, Response(answer), self._caller)
         except UpstreamFault as fault:
-            cause = fault.cause if isinstance(fault, SessionLost) else fault
+            cause = fault.reason if isinstance(fault, SessionLost) else fault
             raise OutcomeUnknown(f"The answer did not reach the server: {cause}") from None
 
 

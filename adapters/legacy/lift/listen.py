@@ -34,7 +34,9 @@ class LiftedListen:
     async def run(self, notify: Notify) -> Response:
         wanted = required(self._request.params, "notifications", ListenFilter)
         if len(wanted.resourceSubscriptions or ()) > (most := self._limits.session_subscriptions):
-            raise RpcError(INVALID_PARAMS, f"More resources than limits.session_subscriptions ({most})")
+            raise RpcError(
+                INVALID_PARAMS, f"More resources than limits.session_subscriptions ({most})", remedy="limit"
+            )
         with self._pool.lend(self._request) as self._session, ExitStack() as held:
             await self._session.until_open()
             held.enter_context(self._pool.watching(self._session, self._take_notice))
@@ -42,7 +44,7 @@ class LiftedListen:
                 accepted = await self._subscribe(wanted, held)
             except SessionLost as loss:
                 self._pool.lose(self._session)
-                raise NotSent(loss.cause) from None
+                raise NotSent(loss.reason) from None
             await notify(Notification(ACKNOWLEDGED, fields(notifications=accepted)))
             while not self._is_over:
                 await self._changed.wait()

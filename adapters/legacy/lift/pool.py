@@ -25,6 +25,8 @@ Watcher = Callable[[LiftedSession, Message | None], None]
 class NoRoom(RpcError):
     """The gateway's own refusal. It is no `UpstreamFault`, since it says nothing of the server's health."""
 
+    remedy = "limit"
+
 
 @dataclass(slots=True)
 class _Entry:

@@ -129,13 +129,11 @@ class LiftedSession:
             await self._shake_hands(link, caller, params)
             return None
         except RpcError as refusal:
-            fault = NotSent(f"The server refused initialize: {refusal}", 502)
+            fault = NotSent("The server refused initialize", 502, quoted=f": {refusal}")
         except SessionLost as loss:
-            fault = NotSent(loss.cause)
+            fault = NotSent(loss.reason)
         except OutcomeUnknown as failure:
-            fault = NotSent(
-                f"No session could be opened: {failure}", failure.status or 502, failure.retry_after
-            )
+            fault = NotSent.because_of(failure, "No session could be opened: ", failure.status or 502)
         except UpstreamFault as failure:
             fault = failure
         self._lost(self)

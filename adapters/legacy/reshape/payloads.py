@@ -27,7 +27,7 @@ def objects(payload: Raw) -> list[Fields]:
 
 
 def malformed(what: str, problem: Exception) -> RpcError:
-    return RpcError(INTERNAL_ERROR, f"The server sent a malformed {what}: {problem}")
+    return RpcError(INTERNAL_ERROR, f"The server sent a malformed {what}", quoted=f": {problem}")
 
 
 def is_object(payload: Raw) -> bool:

@@ -20,6 +20,7 @@ from adapters.legacy.reshape.payloads import (
 )
 from adapters.legacy.reshape.versions import features_of
 from gateway.protocol import bounds
+from gateway.protocol.faults import Fault
 from gateway.protocol.jsonrpc import Fields, field, load, raw, required
 from gateway.protocol.rounds import CAPABILITY_OF, ELICIT, ROOTS, SAMPLE, read_input_request
 
@@ -27,8 +28,10 @@ _BLOCK_FEATURES = {"audio": "audio", "tool_use": "sampling_tools", "tool_result"
 _OPTIONAL_IN_ANSWERS = frozenset({"_meta", "content", "stopReason"})
 
 
-class CannotAsk(Exception):
+class CannotAsk(Fault):
     """This client cannot be asked what the server wants to know."""
+
+    remedy = "capability"
 
 
 class Question(Struct, omit_defaults=True):
@@ -65,7 +68,7 @@ def translate(entry: Raw, version: str, capabilities: dict[str, Any], simple_for
         request = read_input_request(entry)
         method, params = request.method, request.params
         if method not in CAPABILITY_OF:
-            raise CannotAsk(f"The server asked for {method!r}, which is not a kind of input request")
+            raise CannotAsk(f"The server asked for {method!r}, which is not a kind of input request", "trace")
         name, client = CAPABILITY_OF[method], _Abilities(version, features_of(version, capabilities))
         if method == ELICIT:
             client.need("elicitation", "elicitation")
@@ -76,7 +79,7 @@ def translate(entry: Raw, version: str, capabilities: dict[str, Any], simple_for
             return _sampling(params, client, capabilities[name])
         return Question(ROOTS, params or None)
     except UNREADABLE as problem:
-        raise CannotAsk(f"The server sent a malformed input request: {problem}") from None
+        raise CannotAsk("The server sent a malformed input request", "trace", f": {problem}") from None
 
 
 def read_answer(question: Question, result: Fields) -> Fields:

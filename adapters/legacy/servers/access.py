@@ -65,7 +65,7 @@ class PooledAccess(Connection):
             access = PooledAccess(settings.model_copy(update={"url": url}), limits, verified, self.sign_in)
         except CannotRun as problem:
             log.warning("%s", problem)
-            raise NotSent("The gateway cannot read its credentials for the server") from None
+            raise NotSent("The gateway cannot read its credentials for the server", remedy="token") from None
         try:
             yield access
         finally:

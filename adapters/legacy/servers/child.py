@@ -57,7 +57,7 @@ class _ChildPipe:
         while not self._child.writable.is_set():
             await self._child.writable.wait()
         if not self._child.write(message):
-            raise SessionLost(await self.read())
+            raise SessionLost(await self.read(), "command")
 
     async def read(self) -> str:
         await self._child.ending.wait()
@@ -73,13 +73,17 @@ async def probe_command(open_pipe: OpenPipe, limits: LegacyLimits) -> Era:
         if attempts[0].done() and (era := attempts[0].result()):
             return era
         attempts.append(asyncio.create_task(_ask_against_clock(link)))
-        failure: UpstreamFault = NotSent("The server answers neither server/discover nor initialize")
+        failure: UpstreamFault = NotSent(
+            "The server answers neither server/discover nor initialize", remedy="command"
+        )
         for attempt in asyncio.as_completed(attempts):
             try:
                 if era := await attempt:
                     return era
             except (UpstreamFault, RpcError) as problem:
-                failure = NotSent(f"The server answers neither server/discover nor initialize: {problem}")
+                failure = NotSent(
+                    f"The server answers neither server/discover nor initialize: {problem}", remedy="command"
+                )
         raise failure
     finally:
         for task in attempts:

@@ -63,7 +63,9 @@ class HeldLink:
             raise NotSent("The gateway is shutting down")
         if self.is_full:
             raise NotSent(
-                f"Each session needs a child process, and there are as many as limits.children ({self._most})"
+                "Each session needs a child process, "
+                f"and there are as many as limits.children ({self._most})",
+                remedy="limit",
             )
         id, held = HELD + secrets.token_hex(16), _Held(self._limits)
         self._sessions[id] = held
@@ -84,7 +86,7 @@ class HeldLink:
         except BaseException as problem:
             self._stop(remote.id or "")
             if isinstance(problem, SessionLost):  # A 404 would tell the client that the gateway is not here.
-                raise NotSent(problem.cause) from None
+                raise NotSent(problem.reason, remedy=problem.cause.remedy) from None
             raise
         if held := self._sessions.get(remote.id or ""):
             held.is_session = True

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from gateway.backoff import Backoff
+from gateway.protocol.faults import Remedy
 from gateway.protocol.jsonrpc import Fields, Message, Response
 from gateway.upstream.seam import Caller, Challenge, UpstreamFault
 
@@ -37,9 +38,13 @@ def is_question(message: Message) -> bool:
 class SessionLost(Challenge):
     """The server no longer has the session. The client gets a real 404 (2025-11-25, basic/transports)."""
 
-    def __init__(self, cause: str = "The server no longer has this session") -> None:
-        super().__init__(404, None, f"{cause}: send initialize")
-        self.cause = cause
+    remedy = "session"
+
+    def __init__(
+        self, reason: str = "The server no longer has this session", remedy: Remedy | None = None
+    ) -> None:
+        super().__init__(404, None, f"{reason}: send initialize", remedy=remedy)
+        self.reason = reason
 
 
 @dataclass(slots=True)

@@ -171,6 +171,8 @@ def _agreed_version(response: Response) -> str:
     version = load((response.result or {}).get("protocolVersion", NULL))
     if not isinstance(version, str) or version not in FEATURES:
         raise RpcError(
-            INTERNAL_ERROR, f"The server chose a protocol version other than {', '.join(FEATURES)}"
+            INTERNAL_ERROR,
+            f"The server chose a protocol version other than {', '.join(FEATURES)}",
+            remedy="version",
         )
     return version

@@ -29,4 +29,4 @@ def fail_calls(runtime: Runtime) -> None:
     hand_over_calls(runtime)
     for call in runtime.calls:
         if not call.can_move:
-            runtime.spawn(call.fail(internal(waiting if call.is_waiting else running)))
+            runtime.spawn(call.fail(internal(waiting if call.is_waiting else running, remedy="limit")))

@@ -133,7 +133,9 @@ class Sessions:
         """Raise `RpcError` past `limits.sessions`. For a stored session, the store makes room or refuses."""
         limit = self.runtime.settings().limits.sessions
         if not (stored or self._unstored.admits(caller.account.name, 1, limit)):
-            raise RpcError(INTERNAL_ERROR, f"There are as many sessions as limits.sessions ({limit})")
+            raise RpcError(
+                INTERNAL_ERROR, f"There are as many sessions as limits.sessions ({limit})", remedy="limit"
+            )
 
     async def create(self, record: SessionRecord, caller: Caller, stored: bool) -> Session:
         """Register a session after its handshake. If it cannot be kept, it ends, and its server is told."""
@@ -371,7 +373,7 @@ class Sessions:
         for call in runtime.calls:
             if call.running_seconds > runtime.settings().limits.call_seconds:
                 reason = "The call took longer than limits.call_seconds; the outcome is unknown"
-                runtime.spawn(call.fail(internal(reason)))
+                runtime.spawn(call.fail(internal(reason, remedy="limit")))
 
     async def _expire_idle(self) -> None:
         while self._known and self._is_idle(oldest := next(iter(self._known.values()))):

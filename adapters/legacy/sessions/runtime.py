@@ -6,7 +6,8 @@ from collections.abc import Callable
 from adapters.legacy.calls.driver import CallDriver
 from adapters.legacy.settings import LegacySettings
 from gateway.background import BackgroundTasks
-from gateway.front.failures import EXPECTED_FAILURES, explain, is_reported
+from gateway.front.failures import EXPECTED_FAILURES, explain
+from gateway.protocol.faults import Fault
 from gateway.protocol.jsonrpc import Response
 from gateway.quota import Hold, Quota
 from gateway.telemetry.report import Observer, RefusalObserver, RefusalReport
@@ -34,7 +35,8 @@ class Runtime:
 
     def refuse(self, problem: Exception, caller: Caller) -> Response:
         """The answer to a message that failed outside any call. It is reported, unless it has been."""
-        is_new, (failure, _) = not is_reported(problem), explain(problem)
+        is_new = not (isinstance(problem, Fault) and problem.is_reported)
+        failure, _ = explain(problem)
         if is_new:
             client = caller.headers.get("User-Agent", "")
             self.refused(RefusalReport(failure.cause, "a message", client, caller.mount))

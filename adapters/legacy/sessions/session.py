@@ -19,10 +19,11 @@ from adapters.legacy.settings import LegacyLimits, LegacySettings, Workarounds
 from gateway.front.auth.subjects import is_same_user, names_a_user, subject_of
 from gateway.protocol.envelope import TRACE_KEYS
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
+from gateway.protocol.faults import Outcome
 from gateway.protocol.jsonrpc import Fields, Id, Message, Response, encode, load
 from gateway.quota import Hold
 from gateway.store.base import SESSION, Store, StoreError, read_record
-from gateway.telemetry.report import CallReport, Client, Outcome
+from gateway.telemetry.report import CallReport, Client
 from gateway.upstream.seam import Caller
 
 T = TypeVar("T")
@@ -234,7 +235,7 @@ class Session:
         """Count a large record in the budget. Without a store, `limits.store_bytes` does not bound it."""
         if self.hold:
             if not self.hold.cover(size := len(encode(record))):
-                raise RpcError(INTERNAL_ERROR, self.caller.account.budget.refusal)
+                raise RpcError(INTERNAL_ERROR, self.caller.account.budget.refusal, remedy="limit")
             self.hold.shrink(size)
 
     async def update(self, **values: Any) -> None:

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, cast
 
 from adapters.legacy.calls.call import Call
-from adapters.legacy.calls.failures import response_for_call
 from adapters.legacy.calls.record import NeedsAnswers
 from adapters.legacy.sessions.ids import public_id
 from adapters.legacy.sessions.record import SessionRecord
 from adapters.legacy.sessions.session import Backend, Session
+from gateway.front.failures import response_for
 from gateway.front.tapped import CANCELLED, awaiting, tap_call
 from gateway.protocol.jsonrpc import Fields, Message, Response, raw
 from gateway.protocol.reading import Malformed, decode
@@ -87,7 +87,7 @@ class TappedBackend:
         watched = self._calls.get(call.name) or self._begin(session, call)
         watched.settle()
         try:
-            with awaiting(watched.request, partial(response_for_call, call.method)):
+            with awaiting(watched.request, partial(response_for, method=call.method)):
                 result = await self._backend.serve(session, cast(Call, watched))
         except BaseException:
             self._end(call.name, None, CANCELLED)

@@ -157,8 +157,9 @@ class Translate:
             )
         if response.error:
             refusal = downgrade.error("server/discover", response.error)
-            reason = f"The server refused server/discover (error {response.error.code}): {refusal.message}"
-            raise RpcError(INTERNAL_ERROR, reason, load(refusal.data) if refusal.data else None)
+            reason = f"The server refused server/discover (error {response.error.code})"
+            data = load(refusal.data) if refusal.data else None
+            raise RpcError(INTERNAL_ERROR, reason, data, quoted=f": {refusal.message}")
         return response.result or {}
 
     async def _answer_here(self, session: Session, call: Call, params: Fields) -> Response:
@@ -194,7 +195,8 @@ class Translate:
             call.note_feature(ASKED)
         if response.error:
             told = advised(self._side.ask, downgrade.error(call.method, response.error))
-            return Failure(error=told, cause=cause_of(response))
+            cause = cause_of(response)
+            return Failure(error=told, cause=cause) if cause else Response(error=told)
         result, wrapped = response.result or {}, False
         if call.tool is not None:
             wrapped = "structuredContent" in result and await self._wraps_output(exchange, call.tool)
@@ -244,7 +246,9 @@ async def _with_later_pages(exchange: Exchange, page: Fields) -> Fields:
         if response.error and cursor == _EMPTY_CURSOR:
             return {}  # Some servers write an empty cursor for none.
         if response.error:
-            raise RpcError(INTERNAL_ERROR, f"The server refused a later page: {response.error.message}")
+            raise RpcError(
+                INTERNAL_ERROR, "The server refused a later page", quoted=f": {response.error.message}"
+            )
         return response.result or {}
 
     every = [each async for each in pages(fetch, exchange.session.limits.list_pages, first=page)]

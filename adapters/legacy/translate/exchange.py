@@ -3,8 +3,7 @@
 from typing import Any, NamedTuple
 
 from adapters.legacy.calls.call import Call
-from adapters.legacy.calls.failures import Unanswered
-from adapters.legacy.calls.record import Answer, NeedsAnswers, Prompt, Work
+from adapters.legacy.calls.record import Answer, NeedsAnswers, Prompt, Unanswered, Work
 from adapters.legacy.reshape.questions import CannotAsk, translate
 from adapters.legacy.reshape.roots import Root, RootsPolicy
 from adapters.legacy.sessions.envelope import envelope_of
@@ -85,7 +84,7 @@ class Exchange:
             asked = {key: translate(entry, version, capabilities, simple) for key, entry in entries.items()}
         except CannotAsk as problem:
             hint = "" if self.can_ask else " (it accepts only JSON, and has no GET stream open)"
-            raise Unanswered(f"{problem}{hint}") from None
+            raise Unanswered(problem.cause.words + hint, problem.cause.remedy, problem.cause.quoted) from None
         has_fallback = bool(self.side.policy.fallback)
         prompts = [Prompt(key, q, has_fallback and q.method == ROOTS) for key, q in asked.items()]
         # The Python 1.x client answers in turn, and roots need no person.

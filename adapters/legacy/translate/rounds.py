@@ -5,8 +5,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from adapters.legacy.calls.failures import Unanswered
-from adapters.legacy.calls.record import Answer, NeedsAnswers, Prompt
+from adapters.legacy.calls.record import Answer, NeedsAnswers, Prompt, Unanswered
 from adapters.legacy.reshape.links import is_same_page
 from adapters.legacy.translate.exchange import Exchange
 from gateway.ask.capabilities import advice_on_round
@@ -86,7 +85,7 @@ def _prompts(exchange: Exchange, paused: Paused) -> list[Prompt]:
         if exchange.work.task_id is not None:
             raise
         advice = advice_on_round(exchange.side.ask, exchange.meta, paused.requests)
-        raise Unanswered(f"{problem}{advice}") from None
+        raise Unanswered(problem.cause.words, problem.cause.remedy, problem.cause.quoted + advice) from None
 
 
 class _OpenedLinks:

@@ -2,8 +2,7 @@
 
 from msgspec.structs import replace
 
-from adapters.legacy.calls.failures import Unanswered
-from adapters.legacy.calls.record import Answer, NeedsAnswers
+from adapters.legacy.calls.record import Answer, NeedsAnswers, Unanswered
 from adapters.legacy.reshape.payloads import NULL
 from adapters.legacy.reshape.roots import Root, choice_form, local_path
 from adapters.legacy.translate.exchange import Exchange
@@ -54,7 +53,9 @@ def take_choice(exchange: Exchange, answer: Answer) -> None:
     exchange.note_if_instant(value)
     content = load(value.get("content", NULL)) or {}
     if field(value, "action", str) != "accept" or content.get("root") not in exchange.work.choices:
-        raise Unanswered(f"None of the client's roots was chosen. {_advice(exchange, exchange.work.choices)}")
+        raise Unanswered(
+            "None of the client's roots was chosen", quoted=f". {_advice(exchange, exchange.work.choices)}"
+        )
     _fill(exchange, (content["root"],))
 
 
@@ -65,15 +66,15 @@ def _choose(
     roots = [root for root in roots if not work.as_path or local_path(root.uri)]
     uris = tuple(root.uri for root in roots)
     if not roots:
-        raise Unanswered(f"The client left out {work.argument}, and {lack}. {_advice(exchange)}")
+        raise Unanswered(f"The client left out {work.argument}, and {lack}", quoted=f". {_advice(exchange)}")
     if len(roots) == 1 or work.as_array:
         _fill(exchange, uris)
         return None
     try:
         prompts = exchange.prompts({"root": choice_form(work.argument, roots)})
     except Unanswered:
-        reason = "The client has several roots, and cannot ask which one is meant."
-        raise Unanswered(f"{reason} {_advice(exchange, uris)}") from None
+        reason = "The client has several roots, and cannot ask which one is meant"
+        raise Unanswered(reason, quoted=f". {_advice(exchange, uris)}") from None
     work.step, work.choices = "choice", uris
     return exchange.ask(prompts, advice=_advice(exchange, uris))
 

@@ -60,7 +60,11 @@ async def subscribe(listens: SharedListens, session: Session, uri: str) -> None:
         if uri in record.subscriptions:
             return record
         if len(record.subscriptions) >= limit:
-            raise RpcError(INTERNAL_ERROR, f"Too many subscriptions: limits.session_subscriptions ({limit})")
+            raise RpcError(
+                INTERNAL_ERROR,
+                f"Too many subscriptions: limits.session_subscriptions ({limit})",
+                remedy="limit",
+            )
         return replace(record, subscriptions=(*record.subscriptions, uri))
 
     add(session.record)

@@ -74,7 +74,9 @@ class ClientConnection:
         try:
             if is_batch(data):
                 if self.session is None:
-                    raise Malformed(INVALID_REQUEST, "Send initialize first, and not in a batch")
+                    raise Malformed(
+                        INVALID_REQUEST, "Send initialize first, and not in a batch", remedy="session"
+                    )
                 await dispatch.batch(self.session, data, self.caller, self)
                 return
             if message is None:

@@ -7,19 +7,18 @@ from msgspec import UNSET
 
 from adapters.legacy.calls.channel import BatchChannel, ReplyChannel
 from adapters.legacy.calls.driver import CallDriver
-from adapters.legacy.calls.failures import unanswered
 from adapters.legacy.sessions.cancellation import cancel
 from adapters.legacy.sessions.handshake import client_info, open_session
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session
-from gateway.front.failures import EXPECTED_FAILURES, internal, response_for
+from gateway.front.failures import EXPECTED_FAILURES, for_model, internal, response_for
 from gateway.large_messages import read_message
 from gateway.protocol.errors import INVALID_REQUEST, RpcError
+from gateway.protocol.faults import Cause
 from gateway.protocol.jsonrpc import Id, Message, Response, encode_response, fields
 from gateway.protocol.reading import Malformed, decode, split
 from gateway.quota import SMALL_BYTES, Hold
 from gateway.settings.models import Limits
-from gateway.telemetry.causes import cause_of
 from gateway.telemetry.report import CallReport, Client
 from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown
 
@@ -70,16 +69,17 @@ async def request(
     if method == "initialize":
         refusal = response_for(RpcError(INVALID_REQUEST, "This session is already initialized"))
     elif len(session.calls) >= limits.session_calls and method != "ping":
-        refusal = internal(f"Too many calls at once: limits.session_calls ({limits.session_calls})")
+        refusal = internal(
+            f"Too many calls at once: limits.session_calls ({limits.session_calls})", remedy="limit"
+        )
     elif method != "ping" and not runtime.call_quota.admits(account.name, 1, limits.calls):
-        refusal = internal(f"Too many calls at once: limits.calls ({limits.calls})")
+        refusal = internal(f"Too many calls at once: limits.calls ({limits.calls})", remedy="limit")
     elif (
         limits.calls_per_minute
         and method != "ping"
         and (too_soon := account.rate.refusal(account.name, limits.calls_per_minute))
     ):
-        refusal = unanswered(method, too_soon[0])
-        refusal.cause = too_soon[0]
+        refusal = for_model(method, Cause(too_soon[0], "limit"))
     elif size < SMALL_BYTES:
         return session.start_call(id, method, params, caller, channel)
     elif (hold := Hold(account)).cover(size):
@@ -87,7 +87,7 @@ async def request(
         runtime.calls[call].take_over(hold)
         return call
     else:
-        refusal = internal(f"{account.budget.refusal}; the call was not run")
+        refusal = internal(f"{account.budget.refusal}; the call was not run", remedy="limit")
     report = CallReport(
         session.client,
         caller.principal,
@@ -98,7 +98,7 @@ async def request(
         0,
         mount=caller.mount,
         is_relayed=session.record.side.is_relayed,
-        cause=cause_of(refusal),
+        cause=refusal.cause,
     )
     runtime.observe(report)
     await channel.finish((None, encode_response(id, refusal)))
@@ -125,7 +125,9 @@ async def receive(session: Session, message: Message, caller: Caller) -> None:
 async def batch(session: Session, data: bytes, caller: Caller, channel: ReplyChannel) -> bool:
     """Treat each item as if it had come alone. False if no response will follow."""
     if "batches" not in session.features:
-        raise Malformed(INVALID_REQUEST, f"Protocol version {session.client.protocol} has no batches")
+        raise Malformed(
+            INVALID_REQUEST, f"Protocol version {session.client.protocol} has no batches", remedy="version"
+        )
     messages = await read_message(_decode_batch, data, session.limits)
     answered = sum(isinstance(m, Malformed) or request_id(m) is not None for m in messages)
     gathered = BatchChannel(channel, answered, caller.account)
@@ -146,7 +148,7 @@ def split_batch(data: bytes, limits: Limits) -> list[bytes]:
 def _decode_batch(data: bytes, limits: Limits) -> list[Message | Malformed]:
     if not (items := split_batch(data, limits)):
         reason = f"A batch holds from 1 to limits.session_calls ({limits.session_calls}) messages"
-        raise Malformed(INVALID_REQUEST, reason)
+        raise Malformed(INVALID_REQUEST, reason, remedy="limit")
     messages: list[Message | Malformed] = []
     for item in items:
         try:

@@ -50,7 +50,7 @@ class HttpSse:
     async def get(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         runtime, sessions = self._runtime, self._sessions
         if not self._quota.admits(caller.account.name, 1, limit := runtime.settings().limits.sessions):
-            raise Refusal(503, f"There are as many sessions as limits.sessions ({limit})")
+            raise Refusal(503, f"There are as many sessions as limits.sessions ({limit})", remedy="limit")
         await dispatch.challenge_early(sessions, caller, TRANSPORT)
         stream = EventStream(request, runtime.settings().limits.client_seconds)
         id, ended = scoped_id(caller.mount, new_id()), asyncio.Event()
@@ -82,7 +82,9 @@ class HttpSse:
     async def post(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         id, limits = request.query.get("sessionId", ""), self._runtime.settings().limits
         if not id:
-            raise Refusal(400, "sessionId is missing: post to the URL of the endpoint event")
+            raise Refusal(
+                400, "sessionId is missing: post to the URL of the endpoint event", remedy="client_url"
+            )
         id = scoped_id(caller.mount, id)
         body: bytes | Malformed
         message = None
@@ -105,7 +107,9 @@ class HttpSse:
         except EXPECTED_FAILURES as problem:
             raise as_status(problem) from None
         if not is_taken:
-            raise Refusal(404, f"That stream is unknown or has closed: GET {SSE_PATH} again")
+            raise Refusal(
+                404, f"That stream is unknown or has closed: GET {SSE_PATH} again", remedy="session"
+            )
         return web.Response(status=202)
 
     async def _take(self, id: str, body: bytes | Malformed, message: Message | None, caller: Caller) -> bool:

@@ -32,8 +32,8 @@ def as_status(problem: Exception) -> Exception:
     """What to raise for a failure that has no request to answer, so that it becomes an HTTP status."""
     if isinstance(problem, Challenge | Malformed):
         return problem
-    failure = explain(problem)[0].error
-    return Refusal(503, failure.message if failure else str(problem), {"Retry-After": "1"})
+    cause = explain(problem)[0].cause
+    return Refusal(503, cause.words, {"Retry-After": "1"}, remedy=cause.remedy, quoted=cause.quoted)
 
 
 class Reply(Responder):

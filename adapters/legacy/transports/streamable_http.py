@@ -90,9 +90,14 @@ class StreamableHttp:
 
     async def get(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         if not request.headers.get(SESSION_HEADER):
-            raise Refusal(405, f"A stream needs a session: send {SESSION_HEADER}", {"Allow": "POST"})
+            raise Refusal(
+                405,
+                f"A stream needs a session: send {SESSION_HEADER}",
+                {"Allow": "POST"},
+                remedy="client_url",
+            )
         if not _accepted(request)[1]:
-            raise Refusal(406, f"Accept must list {EVENT_STREAM}")
+            raise Refusal(406, f"Accept must list {EVENT_STREAM}", remedy="client_url")
         try:
             session = await self._require(request, caller)
             reply = Reply(request, session, takes_json=False, takes_stream=True)
@@ -107,7 +112,9 @@ class StreamableHttp:
 
     async def delete(self, request: web.Request, caller: Caller) -> web.StreamResponse:
         if not request.headers.get(SESSION_HEADER):
-            raise Refusal(405, f"DELETE needs a session: send {SESSION_HEADER}", {"Allow": "POST"})
+            raise Refusal(
+                405, f"DELETE needs a session: send {SESSION_HEADER}", {"Allow": "POST"}, remedy="client_url"
+            )
         try:
             session = await self._require(request, caller)
             await asyncio.shield(self._runtime.spawn(self._sessions.delete(session)))
@@ -182,7 +189,7 @@ class StreamableHttp:
     ) -> web.StreamResponse:
         limit = self._runtime.settings().limits.session_calls
         if session.streams >= limit:
-            raise Refusal(429, f"Too many streams at once: limits.session_calls ({limit})")
+            raise Refusal(429, f"Too many streams at once: limits.session_calls ({limit})", remedy="limit")
 
         if session.is_refused:
             # The last stream ended for this reason. A real challenge makes the client get another token.
@@ -205,7 +212,9 @@ class StreamableHttp:
         # The session's version governs: real clients send another known one, or none.
         if not _is_legacy_version(version := request.headers.get(VERSION_HEADER, "")):
             known = ", ".join(REVISIONS)
-            raise Refusal(400, f"{VERSION_HEADER} is {version[:64]!r}; a session takes one of {known}")
+            raise Refusal(
+                400, f"{VERSION_HEADER} is {version[:64]!r}; a session takes one of {known}", remedy="version"
+            )
         return await self._sessions.find(request.headers.get(SESSION_HEADER, ""), caller)
 
     async def _require(self, request: web.Request, caller: Caller) -> Session:
@@ -223,11 +232,11 @@ def _is_legacy_version(version: str | None) -> bool:
 def _accepted(request: web.Request) -> tuple[bool, bool]:
     accepted = accepted_types(",".join(request.headers.getall("Accept", ())))
     if accepted == (False, False):
-        raise Refusal(406, f"Accept must list {JSON} or {EVENT_STREAM}")
+        raise Refusal(406, f"Accept must list {JSON} or {EVENT_STREAM}", remedy="client_url")
     return accepted
 
 
 def _no_session(request: web.Request) -> Refusal:
     if request.headers.get(SESSION_HEADER):
-        return Refusal(404, "The session is unknown or has ended: send initialize")
-    return Refusal(400, f"{SESSION_HEADER} is missing: send initialize first")
+        return Refusal(404, "The session is unknown or has ended: send initialize", remedy="session")
+    return Refusal(400, f"{SESSION_HEADER} is missing: send initialize first", remedy="session")

@@ -26,6 +26,7 @@ from gateway.front.connections import cut_off
 from gateway.front.http import Refusal, challenge_response
 from gateway.front.server import Front, warn_if_exposed
 from gateway.front.tls import renewing
+from gateway.protocol.faults import Cause
 from gateway.protocol.reading import too_large
 from gateway.settings.models import Address, CannotRun
 from gateway.telemetry.refusals import http_refusal
@@ -90,13 +91,13 @@ class WebSockets:
         resources = self._entrance().resources
         headers, peer = CIMultiDict(request.headers.raw_items()), connection.remote_address[0]
 
-        def note(status: int, cause: str) -> None:
+        def note(status: int, cause: Cause | None) -> None:
             self._sessions.runtime.refused(
                 http_refusal(cause, status, "WebSocket", request.path, headers, peer)
             )
 
         if (mount := _mount_at(request.path, resources)) is None:
-            note(404, cause := "There is no such server: connect to /NAME/mcp")
+            note(404, cause := Cause("There is no such server: connect to /NAME/mcp", "client_url"))
             return connection.respond(HTTPStatus.NOT_FOUND, f"{cause}\n")
         resource = resources[mount]
         try:
@@ -104,7 +105,7 @@ class WebSockets:
             await dispatch.challenge_early(self._sessions, caller, TRANSPORT)
             caller = self._accounts.attach(caller, peer)
             if not connection.claim(caller.account, partial(note, 503)):
-                raise Refusal(503, self._all_open.refusal, {"Retry-After": "1"})
+                raise Refusal(503, self._all_open.refusal, {"Retry-After": "1"}, remedy="limit")
         except (Refusal, Challenge) as problem:
             refused = problem.response() if isinstance(problem, Refusal) else challenge_response(problem)
             note(refused.status, refused.cause)

@@ -86,7 +86,7 @@ class Prober:
                     )
                     break
                 history = self._history
-                history.failures.add(str(fault), "eragate", f"era probe of {member.name}", history.clock())
+                history.failures.add(fault.cause, "eragate", f"era probe of {member.name}", history.clock())
                 if logged != str(fault):
                     logged = str(fault)
                     log.warning(

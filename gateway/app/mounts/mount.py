@@ -22,6 +22,7 @@ from gateway.migration.history import History
 from gateway.migration.shadow import check_shadow
 from gateway.protocol.envelope import LISTEN
 from gateway.protocol.errors import INVALID_REQUEST, error
+from gateway.protocol.faults import Cause
 from gateway.protocol.jsonrpc import Response
 from gateway.settings.models import Settings
 from gateway.telemetry.causes import Failure
@@ -209,4 +210,6 @@ class _AwaitingProbe:
         if found := await self._choose(request):
             self.choice.name = found.name
             return await found.upstream.send(request, notify)
-        return Failure(error=error(INVALID_REQUEST, NOT_SERVED), status=400, cause=NOT_SERVED)
+        return Failure(
+            error=error(INVALID_REQUEST, NOT_SERVED), status=400, cause=Cause(NOT_SERVED, "version")
+        )

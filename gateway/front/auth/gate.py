@@ -62,7 +62,9 @@ class Gate:
             principal = await self.verifier.principal(authorization.removeprefix(BEARER), credential)
             if self._principals is not None and not matches(principal, self._principals):
                 raise Refusal(
-                    403, f"This server is not for {principal!a}: see servers.{self._mount}.principals"
+                    403,
+                    f"This server is not for {principal!a}: see servers.{self._mount}.principals",
+                    remedy="token",
                 )
         forwarded = ""
         for name in self._identifying:
@@ -123,7 +125,7 @@ def _read_authorization(header: str) -> tuple[str | None, str]:
         header = BEARER + words[1] if words[1:] else ""
     header = header.strip()
     if not header.isprintable():
-        raise Refusal(400, "The Authorization header holds characters that no credential has")
+        raise Refusal(400, "The Authorization header holds characters that no credential has", remedy="token")
     return (header, _digest(header)) if header else (None, "")
 
 

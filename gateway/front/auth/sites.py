@@ -102,7 +102,7 @@ class Sites:
                 or self._hosts.fullmatch(f"{name}:{match['port'] or ''}")
             ):
                 return authority
-        raise Refusal(403, f"Host {host[:100]!a} is not allowed: add it to http.allowed_hosts")
+        raise Refusal(403, f"Host {host[:100]!a} is not allowed: add it to http.allowed_hosts", remedy="host")
 
     def _judge_origin(self, origin: str) -> None:
         scheme, authority = _split_origin(origin)
@@ -110,7 +110,11 @@ class Sites:
         if match and scheme in _DEFAULT_PORTS and is_loopback(match["name"]):
             return
         if not (origin.isascii() and self._origins.fullmatch(f"{scheme}://{authority}")):
-            raise Refusal(403, f"Origin {origin[:100]!a} is not allowed: add it to http.allowed_origins")
+            raise Refusal(
+                403,
+                f"Origin {origin[:100]!a} is not allowed: add it to http.allowed_origins",
+                remedy="origin",
+            )
 
 
 def _as_address(name: str) -> IPv4Address | IPv6Address | None:

@@ -99,7 +99,7 @@ async def test_without_a_browser_the_call_says_what_to_do(replica, monkeypatch):
     monkeypatch.setenv("BROWSER", "false")
     response = await (await replica(mode="browser", hold_seconds=60)).call()
     assert "could not open a browser" in said(response) and not waits_for_answer(response)
-    assert cause_of(response) == "eragate could not open a browser"
+    assert cause_of(response).words == "eragate could not open a browser"
 
 
 async def test_a_text_browser_is_never_started(opened, monkeypatch, tmp_path):

@@ -12,7 +12,7 @@ from aiohttp.test_utils import RawTestServer
 
 from gateway.protocol.envelope import LISTEN, PROTOCOL_VERSION
 from gateway.settings.models import CannotRun
-from gateway.telemetry.causes import remedy_for
+from gateway.telemetry.causes import ADVICE
 from gateway.upstream.seam import NotSent, OutcomeUnknown
 from gateway.upstream.silence import SilenceLimit
 from tests.gateway.upstream.calls import Heard, plain, sending, start, until
@@ -104,7 +104,7 @@ async def test_a_server_that_refuses_the_host_is_pointed_to_its_allowed_hosts(se
     server.answers["tools/call"] = lambda it: it.http(421, "Invalid Host header", content_type="text/plain")
     with pytest.raises(NotSent, match=r"HTTP 421 .*the server's own allowed hosts") as raised:
         await start(connect(), *CALL)
-    assert remedy_for(str(raised.value)).section == "a-host-or-origin-is-refused"
+    assert ADVICE[raised.value.cause.remedy].section == "a-host-or-origin-is-refused"
 
 
 async def test_a_wrong_path_says_what_the_usual_one_is(server, connect):
