@@ -76,6 +76,9 @@ def use_everything():
     if not (offered := ask("initialize", capabilities=capabilities, **hello)):
         return
     send(method="notifications/initialized")
+    if "no-prefetch" in scenario:
+        ask("skills/list")
+        return
     if [tool["name"] for tool in ask("tools/list").get("tools", [])] == [WAITING]:
         ask("tools/call", name=WAITING)
     tools = ask("tools/list").get("tools", [])

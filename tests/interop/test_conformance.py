@@ -16,7 +16,7 @@ async def test_every_scenario_of_2025_11_25_passes_in_front_of_a_modern_only_ser
 async def test_whatever_passes_2026_07_28_directly_passes_through_the_gateway():
     async with fixture_server() as server:
         direct = await run_suite(server.url, "2026-07-28")
-        assert failures(direct, required("2026-07-28")) == {}
+        assert failures(direct, {*required("2026-07-28"), *direct}) == {}
         async with eragate("serve", "--upstream", server.url) as gateway:
             relayed = await run_suite(gateway.url, "2026-07-28")
-    assert failures(relayed, [name for name, reasons in direct.items() if not reasons]) == {}
+    assert failures(relayed, direct) == {}

@@ -14,7 +14,7 @@ from tests.support.processes import run
 
 pytestmark = [
     pytest.mark.timeout(900),
-    pytest.mark.skipif(not os.environ.get("CI"), reason="starts 55 gateways, so it runs only with CI set"),
+    pytest.mark.skipif(not os.environ.get("CI"), reason="starts 57 gateways, so it runs only with CI set"),
 ]
 
 UNSCORED = ("auth/client-credentials-basic", "json-schema-2020-12-preservation")
@@ -51,8 +51,12 @@ async def test_every_scored_client_scenario_passes(tmp_path, revision, count):
     assert status == 0
 
 
-async def test_the_sign_ins_of_2025_03_26_pass(tmp_path):
-    scenarios = ("auth/2025-03-26-oauth-metadata-backcompat", "auth/2025-03-26-oauth-endpoint-fallback")
+async def test_the_scenarios_that_neither_revision_lists_pass(tmp_path):
+    scenarios = (
+        "auth/2025-03-26-oauth-metadata-backcompat",
+        "auth/2025-03-26-oauth-endpoint-fallback",
+        "sep-2640-client-no-prefetch",
+    )
     statuses = await asyncio.gather(*(run_host(tmp_path, "--scenario", name) for name in scenarios))
     assert_passed(tmp_path, scenarios)
-    assert statuses == [0, 0]
+    assert statuses == [0, 0, 0]
