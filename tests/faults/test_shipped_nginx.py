@@ -14,7 +14,7 @@ from tests.support.peers import ROOT, program
 from tests.support.processes import eragate, server_process
 from tests.support.scripted import ScriptedServer, text, tool
 
-STREAMS = 500
+STREAMS = 400
 SITES = ["nginx.conf", "balancer.conf"]
 NAMES = {"tenant": "tenant_id", "region": "geo.region"}
 

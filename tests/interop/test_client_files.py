@@ -8,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
+from gateway.cli import check
 from gateway.settings.client_files.writing import CLIENTS
 from gateway.settings.servers_file import read_servers_file
 from tests.support import peers
@@ -60,10 +62,12 @@ def saved(file, text):
     return file
 
 
-async def entries(client, *flags):
-    status, output, errors = await run(ERAGATE, "check", *flags, "--entries", client)
-    assert status == 0 and SECRET not in output and "hers" not in output, errors
-    return output
+def entries(client, *flags):
+    result = CliRunner().invoke(
+        check.command, [*map(str, flags), "--entries", client], catch_exceptions=False
+    )
+    assert result.exit_code == 0 and SECRET not in result.output and "hers" not in result.output
+    return result.stdout
 
 
 def address_of(gateway):
@@ -76,7 +80,7 @@ async def test_a_clients_file_is_served_and_its_entries_read_back_to_the_mounts(
         name, text = documented_file(client, server.url)
         flags = "--servers", saved(tmp_path / "shop" / name, text), "--config", tmp_path / "tokens.toml"
         async with eragate("serve", *flags) as gateway:
-            written = await entries(client, *flags, "--listen", address_of(gateway))
+            written = entries(client, *flags, "--listen", address_of(gateway))
             copy = saved(tmp_path / "desk" / name, written.replace("YOUR_TOKEN", "hers"))
             read = read_servers_file(copy)
             assert (list(read.servers), read.warnings) == (["notes", "crm"], [])
@@ -107,9 +111,7 @@ async def test_claude_desktops_entry_is_a_command_that_reaches_the_mount(tmp_pat
     flags = "--servers", file, "--config", tmp_path / "tokens.toml"
     async with eragate("serve", *flags) as gateway:
         everywhere = address_of(gateway).replace("127.0.0.1", "0.0.0.0")
-        entry = json.loads(await entries("claude-desktop", *flags, "--listen", everywhere))["mcpServers"][
-            "notes"
-        ]
+        entry = json.loads(entries("claude-desktop", *flags, "--listen", everywhere))["mcpServers"]["notes"]
         assert (entry["command"], entry["args"][2]) == (ERAGATE, gateway.url)
         async with hosted(entry["command"], *entry["args"]) as host:
             assert "notes_search" in str(await host.ask("tools/list"))
@@ -130,7 +132,7 @@ async def list_servers_in(agent, program, home):
         name, text = documented_file(agent, server.url)
         flags = "--servers", saved(home / "shop" / name, text), "--config", home / "tokens.toml"
         async with eragate("serve", *flags, "--listen", "127.0.0.1:8080"):
-            saved(home / "desk" / name, await entries(agent, *flags))
+            saved(home / "desk" / name, entries(agent, *flags))
             variables = {
                 "HOME": home / "desk",
                 "PATH": os.environ["PATH"],
@@ -139,6 +141,7 @@ async def list_servers_in(agent, program, home):
             }
             variables |= {"GEMINI_API_KEY": "made-up", "GEMINI_CLI_TRUST_WORKSPACE": "true"}
             variables |= {f"OPENCODE_DISABLE_{each}": "true" for each in ("MODELS_FETCH", "DEFAULT_PLUGINS")}
+            variables |= {"GEMINI_CLI_NO_RELAUNCH": "true"}
             cleared = "env", "-i", *(f"{name}={value}" for name, value in variables.items())
             print(*await run(*cleared, program, "mcp", "list", cwd=home / "desk", seconds=90))
 

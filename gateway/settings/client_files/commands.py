@@ -11,7 +11,7 @@ _RUNNERS = {"npx", "bunx", "pnpx"}
 _RUNNER_COMMANDS = {("pnpm", "dlx"), ("yarn", "dlx"), ("bun", "x"), ("npm", "exec"), ("npm", "x")}
 _RUNNER_VALUE_FLAGS = {"-p", "--package", "--registry"}
 
-# mcp-remote's flags about its own logging and transport, which change nothing that a server sees.
+# mcp-remote's flags about its own logging and checks, which change nothing that a server sees.
 _HARMLESS_FLAGS = {"--allow-http", "--debug", "--silent"}
 _VALUE_FLAGS = {"--header", "--header-file", "--ignore-tool", "--transport"}
 

@@ -15,6 +15,8 @@ from gateway.settings.models import HEADER_NAME, CannotRun, check_url
 
 _URL_KEYS = ("httpUrl", "serverUrl", "url")
 LOCATION_KEYS = (*_URL_KEYS, "command")
+# An entry's `type`, or mcp-remote's `--transport`.
+_TRANSPORTS = {"sse": "sse", "sse-only": "sse", "http": "http", "http-only": "http"}
 
 _NO_SANDBOX = "{} asks for a sandbox, and the gateway has none. Remove that key to run it unconfined"
 
@@ -63,11 +65,14 @@ class EntryReader:
             if self._unread.pop(key, nothing) != nothing:
                 raise CannotRun(f"Only the client can honour {key}. Remove that key to serve it without")
         self._unread.pop("source", None)  # Zed's note of where the entry came from
-        # The gateway probes for the transport, so the type only chooses between a command and a URL.
-        local = self._unread.pop("type", None) in ("stdio", "local") and self._unread.get("command")
+        kind = self._unread.pop("type", None)
+        local = kind in ("stdio", "local") and self._unread.get("command")
         url_key = next((key for key in _URL_KEYS if self._unread.get(key)), None)
         if url_key and not local:
             upstream = self._from_url(url_key)
+            # VS Code tries both transports whatever the type, and Gemini CLI's httpUrl has one of its own.
+            if self._dialect != "vscode" and url_key != "httpUrl":
+                upstream["transport"] = _TRANSPORTS.get(str(kind))
         elif self._unread.get("command"):
             upstream = self._from_command()
         elif self._dialect == "zed":
@@ -153,7 +158,8 @@ class EntryReader:
         self._warn_of([*remote.other_flags, *(f"env.{name}" for name in env if name not in words)])
         if not headers:
             self.warnings.append("its URL is used without the command, and so without the command's sign-in.")
-        return _remote(expand(remote.url), [(name, value) for name, _, value in headers])
+        upstream = _remote(expand(remote.url), [(name, value) for name, _, value in headers])
+        return upstream | {"transport": _TRANSPORTS.get("".join(remote.values("--transport")))}
 
     def _command(self) -> list[str]:
         command, arguments = self._unread.pop("command"), self._unread.pop("args", [])

@@ -74,7 +74,7 @@ DIALECTS = {
     "mcp.json": {
         "mcpServers": {
             "git": {"type": "stdio", **LOCAL, "env": {"KEY": "${TOKEN}"}},
-            "crm": {"type": "http", "url": URL, "headers": {"Authorization": "Bearer ${TOKEN}"}},
+            "crm": {"url": URL, "headers": {"Authorization": "Bearer ${TOKEN}"}},
         }
     },
     "plugin.json": {"git": {**LOCAL, "env": {"KEY": SECRET}}, "crm": {"url": URL, "headers": BEARER}},
@@ -326,7 +326,7 @@ def test_entries_that_are_turned_off_are_skipped_before_they_can_fail(read):
     ],
 )
 def test_mcp_remote_becomes_its_url(one, launcher):
-    line = f"{launcher} --header Authorization:${{TOKEN}} {URL} 3334 --transport sse-only --allow-http"
+    line = f"{launcher} --header Authorization:${{TOKEN}} {URL} 3334 --transport sse-first --allow-http"
     result = one({**command(line), "env": {"TOKEN": "Bearer ${TOKEN}"}})
     assert (result.servers, result.warnings) == ({"it": {"url": URL, "headers": BEARER}}, [])
 
@@ -442,6 +442,21 @@ def test_what_only_zed_can_start_fails_alone(read):
     assert [server["command"] for server in result.servers.values()] == [["x", "${UNSET}", "~/a"]]
     assert "extension's server" in result.failed["extension"] and "to a shell" in result.failed["shell"]
     assert list(result.skipped) == ["off"]
+
+
+@pytest.mark.parametrize(
+    ("key", "entry", "transport"),
+    [
+        ("mcpServers", {"type": "sse", "url": URL}, "sse"),
+        ("mcpServers", {"type": "http", "url": URL}, "http"),
+        ("mcpServers", {"type": "sse", "httpUrl": URL}, None),
+        ("mcpServers", command(f"npx mcp-remote {URL} --transport sse-only"), "sse"),
+        ("servers", {"type": "http", "url": URL}, None),
+        ("mcp", {"type": "remote", "url": URL}, None),
+    ],
+)
+def test_a_transport_is_fixed_only_where_the_client_fixes_it(read, key, entry, transport):
+    assert read({key: {"it": entry}}).servers["it"].get("transport") == transport
 
 
 def test_a_whole_command_line_is_split(one):
