@@ -131,9 +131,10 @@ class Connection:
         """
         if self._is_closed:
             raise NotSent("The gateway is shutting down")
-        if self.sign_in and self.sign_in.authorization:
-            headers = {**headers, AUTHORIZATION: self.sign_in.authorization}
         if self.sign_in:
+            await self.sign_in.renew_if_expired()
+            if self.sign_in.authorization:
+                headers = {**headers, AUTHORIZATION: self.sign_in.authorization}
             SECRETS.note_renewed(self.url, headers.get(AUTHORIZATION, ""))
         try:
             if method == "POST" and body and len(body) <= ONE_WRITE_BYTES and self._proxy is None:

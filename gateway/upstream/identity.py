@@ -42,6 +42,9 @@ class RenewableToken(Protocol):
 
     authorization: str | None
 
+    async def renew_if_expired(self) -> None:
+        """Replace an authorization whose time is up. It may raise `NotSent`."""
+
     async def renew(self, rejection: Rejection, renewal: Renewal) -> str | None:
         """The authorization to send the request again with, or None. It may raise `NotSent`."""
 

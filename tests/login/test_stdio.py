@@ -1,6 +1,7 @@
 """`eragate stdio` in front of a server that wants a sign-in, with hosts that start and kill it at will."""
 
 import asyncio
+import json
 import stat
 
 from yarl import URL
@@ -107,3 +108,12 @@ async def test_without_the_extra_the_client_is_told_what_to_install(issuer, laun
     (tmp_path / "mcp.py").write_text("raise ImportError")
     copy = await launch(issuer.url, PYTHONPATH=str(tmp_path))
     assert "'eragate[login] @ git+URL'" in (await copy.greet())["error"]["message"]
+
+
+async def test_a_token_past_its_time_is_refreshed_with_no_401(desktop, issuer, launch, signed_in):
+    record, (file,) = desktop.record, desktop.sign_ins.glob("*.json")
+    record["tokens"] |= {"issued_at": 1, "expires_at": 2}
+    file.write_text(json.dumps(record))
+    copy = await launch(issuer.url)
+    await copy.greet()
+    assert (await copy.call(), issuer.rotations, desktop.tabs) == ("1", 1, [])

@@ -114,15 +114,8 @@ def _for_one_client(settings: LegacySettings, headers: dict[str, str]) -> Legacy
         raise CannotRun(
             "eragate stdio serves one server, and [servers] are for eragate serve: give --upstream URL"
         )
-    # The headers are the caller's, as over HTTP, but whoever launched us needs no allow list.
-    others = [name for name in headers if name.lower() != "authorization"]
-    has_token = len(others) < len(headers) and settings.auth.mode == "forward"
-    upstreams = {
-        name: for_one_person(each, has_token).model_copy(
-            update={"forward_headers": (*each.forward_headers, *others)}
-        )
-        for name, each in settings.upstreams.items()
-    }
+    has_token = "Authorization" in headers and settings.auth.mode == "forward"
+    upstreams = {name: for_one_person(each, has_token) for name, each in settings.upstreams.items()}
     http = settings.http.model_copy(update={"tls_cert_file": None, "tls_key_file": None})
     auth = settings.auth.model_copy(update={"task_key_env": None})
     changed = {"upstreams": upstreams, "servers": {}, "store": None, "http": http, "auth": auth}
