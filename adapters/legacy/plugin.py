@@ -21,12 +21,11 @@ from gateway.front.modern import ModernEndpoint
 from gateway.front.server import Front
 from gateway.protocol.jsonrpc import Fields
 from gateway.settings.models import Settings, UpstreamSettings, naming_mount
-from gateway.upstream.child import Command
 from gateway.upstream.seam import Caller
 
 if TYPE_CHECKING:
     from gateway.app.inspection import CheckReport
-    from gateway.compare.wire import EitherEraClient, Wire
+    from gateway.compare.client import OlderVersions
 
 _GOODBYE_SECONDS = 1
 """How long a stop waits for servers to be told that their sessions and calls have ended."""
@@ -159,14 +158,7 @@ class LegacyAdapter(Adapter):
         await play_demo(is_interactive)
 
     @staticmethod
-    async def command_arm(command: Command, probe_seconds: float | None) -> tuple[Callable[[], "Wire"], bool]:
-        from adapters.legacy.app.compare import ChildWire, probe_child
+    def older_versions() -> "OlderVersions":
+        from adapters.legacy.app.compare import LegacyVersions
 
-        is_legacy = probe_seconds is not None and await probe_child(command, probe_seconds) == "legacy"
-        return lambda: ChildWire(command), is_legacy
-
-    @staticmethod
-    def older_client(wire: "Wire", version: str | None) -> "EitherEraClient":
-        from adapters.legacy.app.compare import legacy_client
-
-        return legacy_client(wire, version)
+        return LegacyVersions()

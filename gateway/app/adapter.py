@@ -21,13 +21,12 @@ if TYPE_CHECKING:
     from gateway.app.mounts.members import Member
     from gateway.app.mounts.server import OldServer, Server
     from gateway.background import Usage
-    from gateway.compare.wire import EitherEraClient, Wire
+    from gateway.compare.client import OlderVersions
     from gateway.front.modern import ModernEndpoint
     from gateway.front.server import Front
     from gateway.protocol.jsonrpc import Fields
     from gateway.store.base import Store
     from gateway.telemetry.report import Observer, RefusalObserver
-    from gateway.upstream.child import Command
     from gateway.upstream.seam import Caller
 
 log = logging.getLogger("eragate")
@@ -157,13 +156,9 @@ class Adapter:
         raise CannotRun(needs_adapter("eragate demo"))
 
     @staticmethod
-    async def command_arm(command: Command, probe_seconds: float | None) -> tuple[Callable[[], Wire], bool]:
-        """What makes a wire to a command, and whether a probe shows that to be a legacy server."""
-        raise CannotRun(needs_adapter("A command as an arm"))
-
-    @staticmethod
-    def older_client(wire: Wire, version: str | None) -> EitherEraClient:
-        raise CannotRun(needs_adapter(f"An arm older than {MODERN_VERSION}"))
+    def older_versions() -> OlderVersions | None:
+        """What `compare` needs for an arm older than 2026-07-28."""
+        return None
 
 
 @cache

@@ -20,10 +20,11 @@ from gateway.app.event_loop import run
 from gateway.app.loopback_servers import gateway_to, modern_server
 from gateway.app.notes_hosting import open_notes
 from gateway.compare import page, paths, terminal
-from gateway.compare.arm import Arm, ArmTarget
+from gateway.compare.arm import Arm
 from gateway.compare.findings import ComparisonFindings
 from gateway.compare.scenario import NOTES_SCENARIO, Scenario, read_scenario
 from gateway.compare.study import study
+from gateway.compare.wire import ArmTarget
 from gateway.login.upstreams import stored_authorization
 from gateway.protocol.envelope import MODERN_VERSION
 from gateway.protocol.jsonrpc import encode
@@ -198,14 +199,14 @@ async def _open_arms(asked: ComparisonOptions, scenario: Scenario | None) -> Asy
             if options.command is None:
                 target = await _target(stack, url, options)
             else:
-                target = await _command_target(label, _command(label, options.command, asked), options, asked)
+                target = _command_target(_command(label, options.command, asked), options)
             if not _servers_named(asked):
                 is_legacy = url is not None and await _is_legacy(target, asked.seconds)
                 target = await _in_version(
                     stack, target, options.version or usual_version, scenario, is_legacy
                 )
             return await stack.enter_async_context(
-                Arm(label, target, installed().older_client, asked.seconds)
+                Arm(label, target, installed().older_versions(), asked.seconds)
             )
 
         # B opens first: if the server is down, B's own connection says so more plainly than a gateway would.
@@ -243,22 +244,16 @@ def _command(label: str, line: str, asked: ComparisonOptions) -> Command:
     return Command(argv)
 
 
-async def _command_target(
-    label: str, command: Command, options: ArmOptions, asked: ComparisonOptions
-) -> ArmTarget:
+def _command_target(command: Command, options: ArmOptions) -> ArmTarget:
     # An argument may hold a key, and reports are passed around.
     description = f"{location_of(UpstreamSettings.model_construct(command=command.argv))}, on stdio"
-    try:
-        wire, is_legacy = await installed().command_arm(command, None if options.version else asked.seconds)
-    except CannotRun as problem:
-        raise CannotRun(f"Arm {label} ({description}), connecting: {SECRETS.scrub(str(problem))}") from None
-    return ArmTarget(description, "", options.version, {}, wire, is_legacy)
+    return ArmTarget(description, version=options.version, command=command)
 
 
 async def _is_legacy(server: ArmTarget, seconds: float) -> bool:
     """False for a server that cannot be reached, so that the arm's own connection says what is wrong."""
     with suppress(CannotRun):
-        async with Arm("", replace(server, version=None), installed().older_client, seconds) as probe:
+        async with Arm("", replace(server, version=None), installed().older_versions(), seconds) as probe:
             return probe.version != MODERN_VERSION
     return False
 

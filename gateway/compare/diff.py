@@ -5,14 +5,14 @@ way are at `$.questions`. Catalogues are indexed by name (`$.tools.search`), and
 is opened (`$.content[0].text.total`).
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from decimal import Decimal
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct
 
 from gateway.compare import paths
-from gateway.compare.mandated import remove_mandated_differences
+from gateway.compare.documents import Object, drop_incidentals
 from gateway.compare.paths import Path
 from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION
 from gateway.protocol.errors import METHOD_NOT_FOUND
@@ -23,6 +23,9 @@ Kind = Literal["value", "type", "missing", "added", "outcome"]
 
 Question = dict[str, Any]
 """A server's request to the client: a `method` and its `params`."""
+
+Level = Callable[[str, tuple[Object, Object], tuple[str, str]], None]
+"""Given a method, two documents and their versions, cuts both down to what the older version can say."""
 
 _INDEXED_BY = {"tools": "name", "prompts": "name", "resources": "uri", "resourceTemplates": "uriTemplate"}
 _SCHEMAS = frozenset({"inputSchema", "outputSchema", "requestedSchema"})
@@ -47,8 +50,9 @@ def differences(
     a: Response,
     b: Response,
     ignore: Collection[str] = (),
-    versions: tuple[str, str] = ("2025-11-25", MODERN_VERSION),
+    versions: tuple[str, str] = (MODERN_VERSION, MODERN_VERSION),
     questions: tuple[Sequence[Question], Sequence[Question]] = ((), ()),
+    level: Level | None = None,
 ) -> list[Difference]:
     """The real differences, then the expected ones. `ignore` holds patterns that `paths.parse` accepts."""
     patterns = [paths.parse(text) for text in ignore]
@@ -57,7 +61,12 @@ def differences(
         documents = _document(a, questions[0]), _document(b, questions[1])
         _read_unoffered_as_empty(method, documents)
         if levelled:
-            remove_mandated_differences(method, documents, versions)
+            for document in documents:
+                drop_incidentals(method, document)
+            if all(document.get("ttlMs") for document in documents):
+                documents[0]["ttlMs"] = documents[1]["ttlMs"]  # A cache on the way counts `ttlMs` down.
+            if level:
+                level(method, documents, versions)
         found = _walk(*documents)
         return {path: it for path, it in found if not any(paths.covers(p, path) for p in patterns)}
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from gateway.compare import paths
 from gateway.compare.arm import Arm, TimedRun
-from gateway.compare.diff import Difference, differences
+from gateway.compare.diff import Difference, Level, differences
 from gateway.compare.echoes import without_echoes
 from gateway.compare.findings import (
     ArmMeasurements,
@@ -76,7 +76,7 @@ async def study(
         return runs[a], runs[b]
 
     timed = 1 + sum(times > 1 for _, times in plan)
-    judge = partial(_judge, scenario, (a.version, b.version), timed)
+    judge = partial(_judge, scenario, (a.version, b.version), a.older.level if a.older else None, timed)
     judged = [(step, judge(step, *await interleave(step, times))) for step, times in plan]
     cold_start = _cost(COLD_START, *await interleave(None, cold_starts), timed)
     listed = {str(tool.get("name")) for catalogue in catalogues for tool in catalogue.get("tools", ())}
@@ -113,6 +113,7 @@ def _time_only(run: TimedRun, earlier: Sequence[TimedRun]) -> TimedRun:
 def _judge(
     scenario: Scenario,
     versions: tuple[str, str],
+    level: Level | None,
     timed: int,
     step: Step,
     a: list[TimedRun],
@@ -125,7 +126,7 @@ def _judge(
 
     def diff(first: TimedRun, second: TimedRun) -> list[Difference]:
         questions = first.questions, second.questions
-        found = differences(method, first.response, second.response, ignore, versions, questions)
+        found = differences(method, first.response, second.response, ignore, versions, questions, level)
         return [replace(it, expected=True) if _is_under(it, scoped) else it for it in found]
 
     found = diff(a[0], b[0])

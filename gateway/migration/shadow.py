@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gateway.background import BackgroundTasks
 from gateway.compare import paths
-from gateway.compare.diff import Difference, differences
+from gateway.compare.diff import Difference, Level, differences
 from gateway.migration.findings import Mismatch, ShadowFindings, count_mismatch
 from gateway.migration.health import TOOL
 from gateway.migration.meter import MirroredRequest
@@ -87,7 +87,14 @@ class _Read(NamedTuple):
 class Shadow:
     """Mirrors reads to the modern server in the background, and notes how the answers compare."""
 
-    def __init__(self, settings: ShadowSettings, candidate: Upstream, findings: ShadowFindings) -> None:
+    def __init__(
+        self,
+        settings: ShadowSettings,
+        candidate: Upstream,
+        findings: ShadowFindings,
+        level: Level | None = None,
+    ) -> None:
+        self._level = level
         self._settings = settings
         self._candidate = candidate
         self._findings = findings
@@ -196,7 +203,9 @@ class Shadow:
 
     def _differences(self, read: _Read, control: Response, answer: Response) -> list[Difference]:
         versions = read.version, MODERN_VERSION
-        found = differences(read.request.method, control, answer, self._settings.ignore, versions)
+        found = differences(
+            read.request.method, control, answer, self._settings.ignore, versions, level=self._level
+        )
         return [each for each in found if not each.expected]
 
 

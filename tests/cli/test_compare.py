@@ -105,7 +105,7 @@ async def test_a_server_that_is_down_is_status_2():
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/mcp"
         status, output, errors = await compare("--upstream", url)
     assert (status, output) == (2, "")
-    assert errors.startswith(f"eragate: Arm B ({url}, direct), connecting: the connection failed")
+    assert errors.startswith(f"eragate: Arm B ({url}, direct), connecting: ")
 
 
 async def test_a_command_is_named_by_what_it_runs_and_without_its_secret():

@@ -3,13 +3,14 @@
 from contextlib import AsyncExitStack
 from typing import Any
 
-from adapters.legacy.app.compare import legacy_client
+from adapters.legacy.app.compare import LegacyClient
 from adapters.legacy.app.demo_display import DemoDisplay
 from gateway.app.loopback_servers import gateway_to, modern_server
 from gateway.app.notes_hosting import open_notes
-from gateway.compare.wire import HttpWire, opened
+from gateway.compare.wire import ArmTarget, Wire
 from gateway.protocol.jsonrpc import Response
 from gateway.settings.models import CannotRun, Notes
+from gateway.telemetry.caption import opened
 
 WORKSPACE = "file:///work/notes"
 HOSTILE_ROOT = "file:///work/notes/%2e%2e/private"
@@ -44,9 +45,7 @@ async def play_demo(is_interactive: bool) -> None:
         gateway = await stack.enter_async_context(
             gateway_to(server, {"notes_*": "workspaceUri"}, taps=[display])
         )
-        wire = HttpWire(gateway, {})
-        stack.push_async_callback(wire.close)
-        client = legacy_client(wire, listens=False)
+        client = LegacyClient(Wire(ArmTarget("the gateway", gateway)), listens=False)
         stack.push_async_callback(client.close)
         display.begin(gateway, server)
 

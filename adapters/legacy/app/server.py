@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import cast
 from urllib.parse import urlsplit
 
+from adapters.legacy.app.mandated import remove_mandated_differences
 from adapters.legacy.lift.forwarding import SignalRouter
 from adapters.legacy.lift.pool import NoRoom, SessionPool
 from adapters.legacy.lift.upstream import LiftedUpstream, has_handle
-from adapters.legacy.servers.access import PooledAccess
+from adapters.legacy.servers.access import HttpAccess
 from adapters.legacy.servers.child import Children, probe_command
 from adapters.legacy.servers.held import HeldLink
 from adapters.legacy.servers.link import Link
@@ -21,6 +22,7 @@ from adapters.legacy.settings import LegacySettings
 from gateway.app.mounts.server import Lifted
 from gateway.app.several_processes import why_not_held
 from gateway.background import Usage
+from gateway.compare.diff import Level
 from gateway.front.open_listens import OpenListens
 from gateway.login.upstreams import sign_in_of
 from gateway.migration.meter import MeasuredUpstream, Meter
@@ -42,6 +44,8 @@ _LIFT_LIMITS = {"call_seconds", "input_seconds", "store_seconds", "session_subsc
 class LegacyServer:
     """A server as a legacy one. Making this starts nothing."""
 
+    level: Level = staticmethod(remove_mandated_differences)
+
     def __init__(
         self, source: UpstreamSettings, settings: LegacySettings, command: Command | None, usage: Usage
     ) -> None:
@@ -57,7 +61,7 @@ class LegacyServer:
         if self._children:
             link = HeldLink(self._children.open, limits, limits.children)
         else:
-            access = PooledAccess(source, limits, settings.auth.mode != "forward", sign_in_of(source))
+            access = HttpAccess(source, limits, settings.auth.mode != "forward", sign_in_of(source))
             link = UrlLink(access, limits, source.transport)
         self.link = cast(Link, TappedLink(link, source.url))
 

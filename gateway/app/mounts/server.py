@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 from gateway.ask.open_questions import OpenQuestions
 from gateway.background import Usage
+from gateway.compare.diff import Level
 from gateway.front.open_listens import OpenListens
 from gateway.front.tapped import TappedServer
 from gateway.login.upstreams import sign_in_of
@@ -46,6 +47,8 @@ class OldServer(Protocol):
 
     lifted: Lifted | None
     fingerprint: object
+    level: Level
+    """For comparing its answers with a modern server's."""
 
     @property
     def last_words(self) -> str:

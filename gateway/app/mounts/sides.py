@@ -26,7 +26,8 @@ class Sides:
         self.monitor = Monitor(settings, _watched(legacy), _watched(modern), history)
         self.shadow: Shadow | None = None
         if (wanted := settings.shadow) and modern and wanted.upstream == modern.name:
-            self.shadow = Shadow(wanted, modern.server, self.monitor.findings)
+            old = legacy.server.old if legacy else None
+            self.shadow = Shadow(wanted, modern.server, self.monitor.findings, old.level if old else None)
         elif wanted and legacy:
             log.warning("Nothing is mirrored: shadow.upstream names %s, the legacy server", legacy.name)
 

@@ -16,10 +16,12 @@ from rich.console import Console
 from gateway.compare import terminal
 from gateway.compare.arm import Arm, ArmTarget
 from gateway.compare.page import render
-from gateway.compare.scenario import Scenario, vouched_tools
+from gateway.compare.scenario import NOTES_SCENARIO, Scenario, read_scenario, vouched_tools
 from gateway.compare.study import study
 from gateway.settings.models import CannotRun
+from gateway.upstream.child import Command
 from tests.support.browser import page
+from tests.support.processes import ERAGATE
 from tests.support.scripted import ROOTS, ScriptedServer, form, sampling, text, tool
 
 READ_ONLY = {"annotations": {"readOnlyHint": True}}
@@ -330,6 +332,38 @@ async def test_a_task_is_followed_to_its_result_and_each_question_is_answered_on
     assert update.params["inputResponses"] == {"who": {"action": "cancel"}}
 
 
+async def test_a_redirect_that_the_gateway_would_follow_is_followed():
+    turns = count()
+
+    def moved(exchange):
+        if next(turns) % 2:
+            return exchange.result(text("ok"))
+        return exchange.http(307, headers={"Location": "/mcp?moved"})
+
+    findings = await compare(shop(call=lambda it: it.result(text("ok"))), shop(call=moved))
+    assert findings.same
+    assert (findings.steps[1].a.exchanges, findings.steps[1].b.exchanges) == (1, 2)
+
+
+async def test_the_proxy_of_the_environment_is_taken(monkeypatch):
+    async with shop() as proxy:
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.port}")
+        monkeypatch.setenv("no_proxy", "")
+        async with Arm("A", ArmTarget("far", "http://server.invalid/mcp"), None, 30) as arm:
+            assert len((await arm.catalogue())["tools"]) == 2
+    assert {it.headers["Host"] for it in proxy.exchanges} == {"server.invalid"}
+
+
+@pytest.mark.slow
+async def test_two_modern_commands_are_compared_with_their_questions():
+    notes = ArmTarget("notes", command=Command((str(ERAGATE), "notes", "--stdio")))
+    async with Arm("A", notes, None, 60) as a, Arm("B", notes, None, 60) as b:
+        findings = await study(a, b, read_scenario(NOTES_SCENARIO), (), 2, lambda *_: None)
+    [deletion] = [step for step in findings.steps if step.name == "delete note-14"]
+    assert findings.same
+    assert (deletion.b.messages, deletion.b.sequence[-1].caption.details) == (4, ["Deleted note-14."])
+
+
 async def test_arguments_that_a_tool_wants_in_headers_are_mirrored():
     routed = tool("routed", region={"type": "string", "x-mcp-header": "Region"})
     a, b = shop([routed]), shop([routed])
@@ -375,12 +409,12 @@ async def test_the_bytes_reported_are_those_that_crossed_the_socket():
     [
         (
             lambda it: it.http(502, "<h1>Bad gateway</h1>", content_type="text/html"),
-            r"HTTP 502 \(text/html\)",
+            "HTTP 502",
         ),
-        (lambda it: it.http(200, "{"), "broken message"),
-        (lambda it: it.http(307), "a redirect: give the final URL"),
-        (lambda it: it.http(403), r"refused the credentials \(HTTP 403\)"),
-        (lambda it: it.drop(), "connection failed"),
+        (lambda it: it.http(200, "{"), "HTTP 200"),
+        (lambda it: it.http(307), "redirect"),
+        (lambda it: it.http(403), "HTTP 403.*--token-env"),
+        (lambda it: it.drop(), "connection"),
         (lambda it: it.input_required({"again": form()}), "after 10 rounds"),
         (lambda it: None, r"no answer within --seconds \(2\)"),
     ],

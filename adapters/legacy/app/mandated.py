@@ -1,20 +1,15 @@
-"""What the protocol versions make different, from their five schemas.
+"""LEGACY: what the protocol versions make different, from their five schemas.
 
 Both answers are cut down to what the older version can say; whatever still differs is real. This shares no
 code with the gateway's own translation, so a comparison can catch that out too.
 """
 
-from collections.abc import Iterator
-from typing import Any
-
-from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION, SERVER_INFO
+from gateway.compare.documents import Object, blocks, drop, forms, listed, member, objects
+from gateway.protocol.envelope import MODERN_VERSION
 from gateway.protocol.errors import INVALID_PARAMS
-
-Object = dict[str, Any]
 
 _V2, _V3, _V4 = "2025-03-26", "2025-06-18", "2025-11-25"
 _RESOURCE_NOT_FOUND = -32002
-_FORM_KEYS = frozenset({"$schema", "type", "properties", "required"})
 _FIELD_SINCE = {"title": _V3, "outputSchema": _V3, "icons": _V4}
 _BLOCK_SINCE = {"audio": _V2, "resource_link": _V3}
 
@@ -23,12 +18,6 @@ def remove_mandated_differences(
     method: str, documents: tuple[Object, Object], versions: tuple[str, str]
 ) -> None:
     """Cut both documents down, in place, to what the older version can say. Versions sort as text."""
-    for document in documents:
-        if method == "tools/call" and "error" not in document:
-            document["content"] = document.get("content") or []
-        _drop_incidentals(document)
-    if all(document.get("ttlMs") for document in documents):
-        documents[0]["ttlMs"] = documents[1]["ttlMs"]  # A cache on the way counts `ttlMs` down.
     oldest, newest = sorted(versions)
     if oldest == newest:
         return
@@ -37,69 +26,20 @@ def remove_mandated_differences(
         _level_eras(method, older, newer)
     _level_content(older, newer, oldest)
     for document in documents:
-        for item in _listed(document):
+        for item in listed(document):
             _level_listed(item, oldest, is_tool="tools" in document)
     if oldest < _V4:
-        for old, new in zip(_forms(older), _forms(newer), strict=False):
+        for old, new in zip(forms(older), forms(newer), strict=False):
             _level_form(old, new)
-
-
-def _objects(value: object) -> Iterator[Object]:
-    return (item for item in value if isinstance(item, dict)) if isinstance(value, list) else iter(())
-
-
-def _member(parent: Object, name: str) -> Object:
-    value = parent.get(name)
-    return value if isinstance(value, dict) else {}
-
-
-def _drop(parent: Object, name: str, key: str) -> None:
-    _member(parent, name).pop(key, None)
-    if parent.get(name) == {}:
-        del parent[name]
-
-
-def _drop_nulls(item: Object) -> Object:
-    for key in [key for key, value in item.items() if value is None]:
-        del item[key]
-    return item
-
-
-def _listed(document: Object) -> list[Object]:
-    return [item for name in LIST_KEYS.values() for item in _objects(document.get(name))]
-
-
-def _drop_incidentals(document: Object) -> None:
-    """Drop the server's identity, the handles that it made up, and fields that no version defines."""
-    document.pop("resultType", None)
-    _drop(document, "_meta", SERVER_INFO)
-    if "nextCursor" in document:
-        document["nextCursor"] = True
-    for item in (*_listed(document), *_blocks(document)):
-        for part in (item, *_objects(item.get("arguments"))):
-            _drop_nulls(part)
-    for form in _forms(document):
-        for name, field in _member(form, "properties").items():
-            if isinstance(field, dict):
-                shared = _member(_member(form, "$defs"), str(field.pop("$ref", "")).removeprefix("#/$defs/"))
-                form["properties"][name] = _drop_nulls(shared | field)
-        for key in form.keys() - _FORM_KEYS:
-            del form[key]
-    for asked in _member(document, "questions").values():
-        for params in _objects(asked):
-            params.pop("elicitationId", None)
-            _drop(params, "_meta", "progressToken")
-            if params.get("mode") == "form":
-                del params["mode"]
 
 
 def _level_eras(method: str, older: Object, newer: Object) -> None:
     for document in (older, newer):
         document.pop("ttlMs", None)
         document.pop("cacheScope", None)
-        if method == "resources/read" and _member(document, "error").get("code") == _RESOURCE_NOT_FOUND:
+        if method == "resources/read" and member(document, "error").get("code") == _RESOURCE_NOT_FOUND:
             document["error"]["code"] = INVALID_PARAMS
-        for tool in _objects(document.get("tools")):
+        for tool in objects(document.get("tools")):
             tool.pop("execution", None)
             _level_schemas(tool)
     old, new = (_is_wrapper(document.get("structuredContent")) for document in (older, newer))
@@ -114,14 +54,14 @@ def _is_wrapper(value: object) -> bool:
 
 def _level_schemas(tool: Object) -> None:
     """Before 2026-07-28 an output schema describes an object, and a property's schema is one."""
-    output = _member(tool, "outputSchema")
+    output = member(tool, "outputSchema")
     if "outputSchema" in tool and output.get("type") != "object":
         dialect = {"$schema": output.pop("$schema")} if "$schema" in output else {}
         wrapper = {"type": "object", "properties": {"result": output}, "required": ["result"]}
         tool["outputSchema"] = dialect | wrapper
     _shorten_references(tool.get("outputSchema"))
     for name in ("inputSchema", "outputSchema"):
-        properties = _member(_member(tool, name), "properties")
+        properties = member(member(tool, name), "properties")
         for key, schema in properties.items():
             if isinstance(schema, bool):
                 properties[key] = {} if schema else {"not": {}}
@@ -139,15 +79,10 @@ def _shorten_references(schema: object) -> None:
 
 def _drop_text_fallback(older: Object, newer: Object) -> None:
     """A client that cannot read the structured content is given it as one more block of text."""
-    old, new = list(_objects(older.get("content"))), list(_objects(newer.get("content")))
+    old, new = list(objects(older.get("content"))), list(objects(newer.get("content")))
     has_text = any(block.get("type") == "text" for block in new)
     if not has_text and len(old) == len(new) + 1 and old[-1].get("type") == "text":
         older["content"] = old[:-1]
-
-
-def _blocks(document: Object) -> list[Object]:
-    in_messages = [_member(message, "content") for message in _objects(document.get("messages"))]
-    return [*_objects(document.get("content")), *in_messages]
 
 
 def _level_content(older: Object, newer: Object, oldest: str) -> None:
@@ -155,43 +90,38 @@ def _level_content(older: Object, newer: Object, oldest: str) -> None:
         _drop_text_fallback(older, newer)
         older.pop("structuredContent", None)
         del newer["structuredContent"]
-    for old, new in zip(_blocks(older), _blocks(newer), strict=False):
+    for old, new in zip(blocks(older), blocks(newer), strict=False):
         if old.get("type") == "text" and oldest < _BLOCK_SINCE.get(str(new.get("type")), ""):
             new.clear()
             new.update(old)
         for block in (old, new):
             if oldest < _V3:
-                _drop(block, "annotations", "lastModified")
+                drop(block, "annotations", "lastModified")
             if oldest < _V4:
                 block.pop("icons", None)
 
 
 def _level_listed(item: Object, oldest: str, is_tool: bool) -> None:
-    for part in (item, *_objects(item.get("arguments"))):
+    for part in (item, *objects(item.get("arguments"))):
         for name, since in _FIELD_SINCE.items():
             if oldest < since:
                 part.pop(name, None)
     if oldest < _V4:
         item.pop("execution", None)
     if oldest < _V3:
-        _drop(item, "annotations", "title" if is_tool else "lastModified")
+        drop(item, "annotations", "title" if is_tool else "lastModified")
     if oldest < _V2 and is_tool:
         item.pop("annotations", None)
-
-
-def _forms(document: Object) -> list[Object]:
-    asked = _member(document, "questions").get("elicitation/create")
-    return [_member(params, "requestedSchema") for params in _objects(asked)]
 
 
 def _level_form(older: Object, newer: Object) -> None:
     """2025-06-18 has no titled choices, and a default only for a boolean."""
     for form in (older, newer):
         form.pop("$schema", None)
-    for name in _member(newer, "properties"):
-        old, new = (_member(_member(form, "properties"), name) for form in (older, newer))
+    for name in member(newer, "properties"):
+        old, new = (member(member(form, "properties"), name) for form in (older, newer))
         if "oneOf" in new and "oneOf" not in old:
-            options = list(_objects(new.pop("oneOf")))
+            options = list(objects(new.pop("oneOf")))
             new["enum"] = [option.get("const") for option in options]
             new["enumNames"] = [option.get("title") for option in options]
         if "default" in new and "default" not in old and new.get("type") != "boolean":
