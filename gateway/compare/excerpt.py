@@ -1,10 +1,12 @@
-"""The two values of a difference, cut down to what a person should look at."""
+"""Differences cut down to what a person should look at: the changes in two values, and each kind once."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from gateway.compare import paths
 from gateway.compare.changes import TextChange, changes, is_word, shared_start, tokens
-from gateway.compare.diff import Difference
+from gateway.compare.diff import Difference, Kind
 from gateway.protocol.jsonrpc import encode
 from gateway.telemetry.caption import json_preview, printable
 
@@ -77,3 +79,26 @@ def _shortened(text: str, head: int, tail: int) -> str:
         text = f"{text[:head]}…{text[len(text) - tail :]}"
     escaped = encode(text).decode()[1:-1]
     return printable(escaped, len(escaped))
+
+
+class DifferenceGroup(NamedTuple):
+    """A difference, and the other listed tools that have the very same one."""
+
+    first: Difference
+    other_tools: list[str]
+
+
+def grouped(differences: Iterable[Difference]) -> list[DifferenceGroup]:
+    """The groups, beginning with those at a place where the fewest tools differ."""
+    groups: dict[tuple[tuple[paths.Pattern, Kind], bytes], DifferenceGroup] = {}
+    times = Counter[tuple[paths.Pattern, Kind]]()
+    for it in differences:
+        path, tool = paths.parse(it.path), ""
+        if len(path) > 2 and path[0] == "tools":
+            path, tool = ("tools", "*", *path[2:]), str(path[1])
+        place = path, it.kind
+        times[place] += 1
+        group = groups.setdefault((place, encode([it.a, it.b])), DifferenceGroup(it, []))
+        if group.first is not it:
+            group.other_tools.append(tool)
+    return [groups[key] for key in sorted(groups, key=lambda key: times[key[0]])]

@@ -1,21 +1,26 @@
-"""Which differences say nothing about B, because A does not agree with itself there."""
+"""Which differences say nothing new: those where A does not agree with itself, and echoes of others."""
 
 import re
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
+from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gateway.compare.changes import TIMESTAMP, changes, is_word, tokens
 from gateway.compare.diff import Difference
+from gateway.protocol.jsonrpc import encode, load
 
 _RANDOM_UUID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?[47][0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}", re.I)
 _TIMESTAMP = re.compile(TIMESTAMP)
 _BASE64 = re.compile(r"(?=.*[a-z])(?=.*[A-Z])[\w+/=-]{16,}", re.ASCII)
 _DAY_SECONDS = 24 * 3600
+_STRUCTURED = "$.structuredContent"
+_IN_CONTENT = re.compile(r"\$\.content(\[\d+\])(?:\.text(.*))?", re.DOTALL)
 
 
 def is_noise(difference: Difference, controls: Sequence[Sequence[Difference]]) -> bool:
@@ -118,3 +123,54 @@ def masked(text: str) -> str:
             return match[0]
 
     return _TIMESTAMP.sub(mask, _RANDOM_UUID.sub("<uuid>", text))
+
+
+def without_echoes(found: Sequence[Difference]) -> list[Difference]:
+    """A tool often repeats its structured content as text (server/tools). Such a difference is `also_at`."""
+    kept = {it.path: it for it in found}
+    structured = {path: it for path, it in kept.items() if path.startswith(_STRUCTURED)}
+    by_spelling = {(_spelt(it.a), _spelt(it.b)): path for path, it in structured.items()}
+    for echo in found if structured else ():
+        if place := _IN_CONTENT.fullmatch(echo.path):
+            for path in _copied(echo, place[1], place[2], structured) or _quoted(echo, by_spelling):
+                kept[path] = replace(kept[path], also_at=(*kept[path].also_at, echo.path))
+                kept.pop(echo.path, None)
+    return list(kept.values())
+
+
+def _copied(
+    echo: Difference, index: str, inner: str | None, structured: Mapping[str, Difference]
+) -> list[str]:
+    """The path of the value that the text holds as JSON. SDKs wrap a list in `result`, a block an item."""
+    for parent in ("", ".result", f".result{index}", index):
+        source = structured.get(f"{_STRUCTURED}{parent}{inner or ''}")
+        if source and source.kind == echo.kind and _says(echo.a, source.a) and _says(echo.b, source.b):
+            return [source.path]
+    return []
+
+
+def _says(written: Any, value: Any) -> bool:
+    match written:
+        case _ if written == value:
+            return True
+        case {"type": "text", "text": text}:
+            return _says(text, value)
+        case str():
+            try:
+                return bool(load(written.encode()) == value)
+            except ValueError:
+                return False
+    return False
+
+
+def _quoted(echo: Difference, by_spelling: Mapping[tuple[str, str], str]) -> list[str]:
+    """The paths of the values that a sentence quotes, if nothing else in the sentence differs."""
+    if not (isinstance(echo.a, str) and isinstance(echo.b, str)):
+        return []
+    old, new = tokens(masked(echo.a)), tokens(masked(echo.b))
+    pairs = {("".join(old[it.old]), "".join(new[it.new])) for it in changes(old, new) or ()}
+    return sorted(by_spelling[pair] for pair in pairs) if pairs <= by_spelling.keys() else []
+
+
+def _spelt(value: object) -> str:
+    return value if isinstance(value, str) else encode(value).decode()

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from gateway.compare import paths
 from gateway.compare.arm import Arm, TimedRun
 from gateway.compare.diff import Difference, Level, differences
-from gateway.compare.echoes import without_echoes
 from gateway.compare.findings import (
     ArmMeasurements,
     ArmSummary,
@@ -18,7 +17,7 @@ from gateway.compare.findings import (
     StepCost,
     StepFindings,
 )
-from gateway.compare.noise import is_noise
+from gateway.compare.noise import is_noise, without_echoes
 from gateway.compare.scenario import (
     Scenario,
     Step,

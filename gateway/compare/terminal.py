@@ -10,9 +10,8 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from gateway.compare.excerpt import Excerpt, excerpts
+from gateway.compare.excerpt import Excerpt, excerpts, grouped
 from gateway.compare.findings import KINDS, ComparisonFindings, StepFindings, some_of
-from gateway.compare.grouping import grouped
 from gateway.compare.study import ReportProgress
 from gateway.telemetry.caption import printable
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from gateway.compare import paths
 from gateway.compare.diff import differences
-from gateway.compare.echoes import without_echoes
+from gateway.compare.noise import without_echoes
 from gateway.protocol.errors import error
 from gateway.protocol.jsonrpc import Response, fields
 
