@@ -199,6 +199,15 @@ class UpstreamKeys(Section):
             raise ValueError("login and oauth are for a url, not a command")
         return self
 
+    @model_validator(mode="before")
+    @classmethod
+    def _sse_is_legacy(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or keys.get("transport") != "sse":
+            return keys
+        if keys.get("era") == "modern":
+            raise ValueError('transport = "sse" is only for a legacy server, but era is "modern"')
+        return keys | {"era": "legacy"} if keys.get("era", "auto") == "auto" else keys
+
 
 class UpstreamSettings(UpstreamKeys):
     """`[upstreams.NAME]`: one server, and how to reach it."""
@@ -212,15 +221,6 @@ class UpstreamSettings(UpstreamKeys):
         if self.command and self.transport:
             raise ValueError("transport is for a url, not a command")
         return self
-
-    @model_validator(mode="before")
-    @classmethod
-    def _sse_is_legacy(cls, keys: Any) -> Any:
-        if not isinstance(keys, dict) or keys.get("transport") != "sse":
-            return keys
-        if keys.get("era") == "modern":
-            raise ValueError('transport = "sse" is only for a legacy server, but era is "modern"')
-        return keys | {"era": "legacy"} if keys.get("era", "auto") == "auto" else keys
 
 
 class Rule(Section):

@@ -220,6 +220,12 @@ def test_a_child_gets_its_own_entrys_variables_and_those_that_all_programs_need(
     assert (asked & got["a"].keys(), asked & got["b"].keys()) == ({"A", *everyones}, {"B", *everyones})
 
 
+def test_an_entry_on_http_sse_is_legacy_without_a_probe(serve):
+    served = serve({"mcp.json": {"mcpServers": {"it": {"type": "sse", "url": "https://crm.example/sse"}}}})
+    upstream = served.settings.mounts()["it"].upstreams["it"]
+    assert (upstream.transport, upstream.era) == ("sse", "legacy")
+
+
 def test_ordinary_settings_are_not_taken_for_secrets(serve, monkeypatch):
     monkeypatch.setenv("HOST", "crm.example")
     entries = {
