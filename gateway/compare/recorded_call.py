@@ -80,6 +80,7 @@ def as_step(call: RecordedCall, traits: ToolTraits, secrets: tuple[str, ...]) ->
     if redactor.found:
         cautions = [_UNLISTED] if traits is UNLISTED else [*cautions, _REDACTED]
     step = {
+        "mount": call.mount,  # Even that of `/mcp`: a step that names none is sent to every server.
         STEP_KEYS[call.method]: subject,
         "arguments": arguments,
         "roots": roots,

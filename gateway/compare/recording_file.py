@@ -121,12 +121,10 @@ class RecordingFile:
 
 
 def _kind(step: Step) -> tuple[str, str, str]:
-    return kind_of("", step.request()[0], step.tool or step.prompt or "")
+    return kind_of(step.mount or "", step.request()[0], step.tool or step.prompt or "")
 
 
 def _identity(step: Step) -> bytes:
     """Two steps are the same call whatever the order of their keys, and whether or not they are on."""
-    call = step.model_dump(
-        include={"mount", "tool", "prompt", "resource", "arguments", "roots", "answers", "samples"}
-    )
-    return json.encode(call, order="sorted")
+    call = step.model_dump(include={"tool", "prompt", "resource", "arguments", "roots", "answers", "samples"})
+    return json.encode([step.mount or "", call], order="sorted")

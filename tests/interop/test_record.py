@@ -6,11 +6,14 @@ import signal
 import stat
 import tomllib
 
-from tests.adapters.legacy.relay_peer import LegacyServer
+from gateway.app.gateway import Gateway
+from tests.adapters.legacy.lift.rig import ABLE, YES, rig
+from tests.adapters.legacy.relay_peer import LegacyServer, relaying, settings
 from tests.support.peers import program
 from tests.support.processes import ERAGATE, eragate, run
 from tests.support.real_servers import new_git, old_git
-from tests.support.scripted import ScriptedServer, form, text
+from tests.support.scripted import ROOTS, ScriptedServer, form, text, tool
+from tests.support.waiting import eventually
 from tests.support.wire import connect
 
 
@@ -76,3 +79,101 @@ async def test_a_translated_call_is_recorded_with_its_rounds_joined_across_a_rel
         await call.result()
     assert [step["answers"] for step in steps_in(day)] == [[{"action": "accept", "content": {"name": "Ada"}}]]
     assert "secret-state" not in day.read_text()
+
+
+async def test_roots_that_an_old_server_asked_for_earlier_go_with_that_sessions_calls_alone(tmp_path):
+    day = tmp_path / "day.toml"
+    async with (
+        LegacyServer() as old,
+        relaying(old, record=day) as gateway,
+        connect(gateway.url) as first,
+        connect(gateway.url) as second,
+    ):
+        stream = first.get()
+        await (await old.next("GET")).event(id=1, **ROOTS)
+        await first.roots(await stream.next("roots/list"), "file:///work")
+        for client, name in ((first, "scoped"), (second, "unscoped")):
+            call = client.call(name)
+            (await old.next("tools/call")).reply(result=text("Done"))
+            await call.result()
+    assert [step.get("roots") for step in steps_in(day)] == [["file:///work"], None]
+
+
+async def test_a_lifted_call_is_one_step_with_its_answer(tmp_path):
+    day = tmp_path / "day.toml"
+    async with rig(ABLE, record=day) as (client, old):
+        call = client.call("greet")
+        await (running := await old.next("tools/call")).event(id=7, **form())
+        retry = client.retry(call, await call.result(), YES)
+        await old.next("response")
+        await running.event(id=running.message["id"], result=text("Hello"))
+        await retry.result()
+    assert [(step["tool"], step["answers"]) for step in steps_in(day)] == [("greet", [YES])]
+
+
+async def test_a_mirrored_read_adds_no_step(tmp_path):
+    day, tools = tmp_path / "day.toml", [tool("find") | {"annotations": {"readOnlyHint": True}}]
+    async with LegacyServer() as old, ScriptedServer(tools, answers={"tools/call": text("Found")}) as new:
+        upstreams = {
+            "old": {"url": old.url, "era": "legacy"},
+            "new": {"url": new.url, "era": "modern", "weight": 0},
+        }
+        async with (
+            Gateway(
+                settings(upstreams, record=day, shadow={"upstream": "new", "tools": ["find"]})
+            ) as gateway,
+            connect(gateway.url) as client,
+        ):
+            call = client.call("find")
+            await (running := await old.next("tools/call")).event(id=1, **ROOTS)
+            await client.roots(await call.next("roots/list"), "file:///work")
+            await running.event(id=running.message["id"], result=text("Found"))
+            await call.result()
+            await eventually(
+                lambda: new.received("tools/call") and steps_written(day), "the mirror and the step"
+            )
+    assert [step["roots"] for step in steps_in(day)] == [["file:///work"]]
+
+
+def steps_written(file):
+    return "[[steps]]" in file.read_text()
+
+
+def library(words):
+    answers = {
+        "resources/read": lambda it: it.result(contents=[{"uri": it.params["uri"], "text": words}]),
+        "prompts/get": {"messages": []},
+        "tools/call": text("Done"),
+        "prompts/list": {"prompts": []},
+        "resources/list": {"resources": []},
+        "resources/templates/list": {"resourceTemplates": []},
+    }
+    return ScriptedServer(answers=answers)
+
+
+async def test_reads_and_prompts_are_recorded_by_mount_and_a_changed_resource_then_differs(tmp_path):
+    day = tmp_path / "day.toml"
+    async with library("Old") as a, library("New") as b, library("Other") as other:
+        served = settings({"main": {"url": other.url}}, servers={"books": {"url": a.url}}, record=day)
+        async with (
+            Gateway(served) as gateway,
+            connect(gateway.url) as main,
+            connect(gateway.url.replace("/mcp", "/books/mcp")) as books,
+        ):
+            await main.request("resources/read", {"uri": "other://1"}).result()
+            for uri in ("book://1", "book://1", "book://2?token=hunter2"):
+                await books.request("resources/read", {"uri": uri}).result()
+            for arguments in ({"title": "Emma"}, {"password": "hunter2"}):
+                await books.request("prompts/get", {"name": "review", "arguments": arguments}).result()
+        assert steps_in(day) == [
+            {"mount": "", "resource": "other://1"},
+            {"mount": "books", "resource": "book://1"},
+            {"mount": "books", "resource": "REDACTED", "enabled": False},
+            {"mount": "books", "prompt": "review", "arguments": {"title": "Emma"}},
+            {"mount": "books", "prompt": "review", "arguments": {"password": "REDACTED"}, "enabled": False},
+        ]
+        flags = "--scenario", day, "--mount", "books", "--repeats", 2, "--json", "-"
+        status, output, _ = await run(ERAGATE, "compare", a.url, b.url, *flags)
+    assert status == 1
+    assert [bool(step["differences"]) for step in json.loads(output)["steps"]][-2:] == [True, False]
+    assert {it.params["uri"] for it in b.received("resources/read")} == {"book://1"}

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import stat
 import sys
 from contextlib import asynccontextmanager
@@ -9,13 +10,16 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
 from aiohttp import web
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
+from yarl import URL
 
+from tests.adapters.legacy.relay_peer import LegacyServer
 from tests.support.peers import sdk1_python
 from tests.support.processes import ERAGATE, eragate, run, server_process
-from tests.support.scripted import ScriptedServer, form, link, tool
+from tests.support.scripted import ScriptedServer, form, link, text, tool
 from tests.support.stdio_host import hosted
 from tests.support.waiting import eventually
 from tests.support.wire import connect
@@ -32,7 +36,7 @@ class Received(NamedTuple):
 
     @property
     def attributes(self):
-        return {it.key: it.value.string_value for it in self.span.attributes}
+        return {it.key: it.value.string_value or it.value.int_value for it in self.span.attributes}
 
 
 @asynccontextmanager
@@ -112,6 +116,10 @@ async def test_an_old_clients_elicitation_is_one_trace_of_spans_and_reads_in_ord
     assert {it.span.kind for it in steps} == {Span.SPAN_KIND_CLIENT}
     for round in steps[::2]:
         assert [it.service for it in children(received, round.span.span_id)] == ["greeter"]
+        address = {"server.address": "127.0.0.1", "server.port": URL(server.url).port}
+        assert round.attributes.items() >= {"mcp.protocol.version": "2026-07-28", **address}.items()
+    question = steps[1].attributes
+    assert question["jsonrpc.request.id"] and question["mcp.protocol.version"] == "2025-11-25"
     assert not re.search(f"Hello|Ada|{TOKEN}|{session_id.strip()}", str(received))
 
     trace = file.read_text()
@@ -180,3 +188,94 @@ async def test_a_trace_that_cannot_be_written_stops_the_start(tmp_path):
         ERAGATE, "serve", "--listen", "127.0.0.1:0", "--trace", tmp_path / "no/file"
     )
     assert status == 2 and "--trace: cannot write" in errors
+
+
+async def test_a_span_to_an_old_server_says_where_it_went_in_which_version_and_under_which_id():
+    async with (
+        otlp_receiver() as (env, received),
+        LegacyServer("2025-06-18") as old,
+        eragate("serve", "--upstream", old.url, env=env) as gateway,
+        connect(gateway.url) as client,
+    ):
+        call = client.call("greet", headers={"traceparent": TRACEPARENT})
+        (running := await old.next("tools/call")).reply(result=text("Hello"))
+        await call.result()
+    [sent] = [it.attributes for it in received if it.span.kind == Span.SPAN_KIND_CLIENT]
+    assert (
+        sent.items()
+        >= {
+            "jsonrpc.request.id": running.message["id"],
+            "mcp.protocol.version": "2025-06-18",
+            "network.transport": "tcp",
+            "server.address": "127.0.0.1",
+            "server.port": old.port,
+        }.items()
+    )
+
+
+class Reloading:
+    """The settings file of a gateway in front of `server`."""
+
+    def __init__(self, folder, server):
+        self.file = folder / "gateway.toml"
+        self._upstream = f'upstreams.only.url = "{server.url}"\n'
+        self.file.write_text(self._upstream)
+
+    async def trace_to(self, gateway, trace, outcome="Reloaded"):
+        self.file.write_text(self._upstream + (f'log.trace = "{trace}"' if trace else ""))
+        before = gateway.log.count(outcome)
+        gateway.signal(signal.SIGHUP)
+        await gateway.logged(outcome, before + 1)
+
+
+async def test_a_reload_starts_and_stops_the_trace_under_an_open_session_and_a_waiting_call(tmp_path):
+    trace, secret_form = tmp_path / "trace.txt", form(word={"type": "string", "format": "password"})
+    async with (
+        ScriptedServer() as server,
+        eragate("serve", "--config", (settings := Reloading(tmp_path, server)).file) as gateway,
+        connect(gateway.url) as client,
+    ):
+
+        async def ask(name):
+            call = client.call(name)
+            (await server.next("tools/call")).input_required({"who": secret_form}, "state")
+            return call, await call.next("elicitation/create")
+
+        async def finish(call, prompt, words):
+            await client.accept(prompt, word="hunter2")
+            (await server.next("tools/call")).result(text(words))
+            assert (await call.result())["content"] == text(words)["content"]
+
+        early = await ask("early")
+        await settings.trace_to(gateway, trace)
+        await finish(*early, "first-result")
+        await settings.trace_to(gateway, tmp_path / "no/file", "reload is refused")
+        late = await ask("late")
+        await settings.trace_to(gateway, None)
+        await finish(*late, "second-result")
+        await finish(*await ask("untraced"), "third-result")
+    written = trace.read_text()
+    assert (written.count("first-result"), written.count("tools/call late")) == (2, 2)
+    assert not re.search("hunter2|second-result|untraced", written)
+    assert "restart" not in gateway.log
+
+
+async def test_a_reload_moves_the_trace_of_a_relayed_session_and_a_running_call_goes_on(tmp_path):
+    files = None, tmp_path / "first.txt", tmp_path / "second.txt", None
+    async with (
+        LegacyServer() as old,
+        eragate("serve", "--config", (settings := Reloading(tmp_path, old)).file) as gateway,
+        connect(gateway.url) as client,
+    ):
+        for number, following in enumerate(files[1:]):
+            call = client.call(f"tool-{number}")
+            running = await old.next("tools/call")
+            await settings.trace_to(gateway, following)
+            running.reply(result=text("Done"))
+            await call.result()
+        await eventually(
+            lambda: not {it.path for it in psutil.Process(gateway.pid).open_files()} & set(map(str, files)),
+            "the files to be closed",
+        )
+    for number in (1, 2):
+        assert re.findall(r"tools/call (\S+)|Done", files[number].read_text()) == [f"tool-{number}"] * 2

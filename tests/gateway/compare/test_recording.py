@@ -180,7 +180,7 @@ async def test_a_call_is_recorded_whole_once_its_tool_has_been_listed(file):
     recorder.add_tools("", fields(tools=TOOLS))
     call(recorder, q="kept")
     await recorder.close()
-    assert read_scenario(file).steps[-1] == Step(tool="find", arguments={"q": "kept"})
+    assert read_scenario(file).steps[-1] == Step(mount="", tool="find", arguments={"q": "kept"})
 
 
 PASSWORD = {"type": "string", "format": "password"}
@@ -207,7 +207,7 @@ async def test_ordinary_arguments_are_not_taken_for_credentials(file):
     arguments = {"max_tokens": 5, "token_limit": 9, "author": "Ada", "key": "a", "q": "Basic password rules"}
     async with recording(file) as recorder:
         call(recorder, **arguments)
-    assert read_scenario(file).steps == (Step(tool="find", arguments=arguments),)
+    assert read_scenario(file).steps == (Step(mount="", tool="find", arguments=arguments),)
 
 
 @pytest.mark.parametrize(
@@ -264,6 +264,18 @@ def test_a_place_that_is_no_file_is_refused(tmp_path):
     for name, cause in {"pipe": "not a regular file", "no/day.toml": "no folder"}.items():
         with pytest.raises(CannotRun, match=cause):
             Recording(tmp_path / name)
+
+
+async def test_many_resources_leave_room_for_prompts_and_for_other_mounts(file):
+    for batch in range(2):
+        async with recording(file) as recorder:
+            for mount in ("a", "b"):
+                for number in range(100):
+                    recorder.add_call(RecordedCall(mount, "resources/read", f"x:{batch}/{number}", b"{}"), ())
+                recorder.add_call(RecordedCall(mount, "prompts/get", "review", b"{}"), ())
+    assert [(step.mount, step.prompt) for step in read_scenario(file).steps] == [
+        (mount, prompt) for mount in "ab" for prompt in [*[None] * STEPS_A_KIND, "review"]
+    ]
 
 
 async def test_a_busy_tool_and_a_large_call_leave_room_for_the_rest(file):
