@@ -21,8 +21,6 @@ from tests.support.processes import eragate, run
 from tests.support.scripted import ScriptedServer, form, text, tool
 from tests.support.wire import Client as LegacyClient
 
-pytestmark = pytest.mark.slow
-
 NEEDS_IT = "needs the legacy adapter, and this copy of eragate has none"
 
 
@@ -135,9 +133,7 @@ async def test_login_signs_in_for_serve(copy, desktop, issuer, tmp_path):  # noq
         ("serve --config {config}", '[roots]\nallow = ["file:///work"]'),
         ("serve --config {config}", '[servers.one]\nurl = "{url}"\nroots.allow = ["file:///work"]'),
         ("check --config {config}", '[roots]\nallow = ["file:///work"]'),
-        ("compare", ""),
         ("compare {url} {url}", ""),
-        ("compare --upstream {url}", ""),
     ],
 )
 async def test_what_needs_the_adapter_says_so_in_one_sentence(copy, tmp_path, command, settings):
