@@ -20,6 +20,7 @@ SLOW = (
     "tests/cli/test_container.py",
     "tests/cli/test_examples.py",
     "tests/cli/test_install.py",
+    "tests/cli/test_without_adapter.py",
     "tests/faults",
     "tests/gateway/notes/test_processes.py",
     "tests/interop",

@@ -36,8 +36,15 @@ class _SettingsWithoutAdapter(Settings):
     @model_validator(mode="before")
     @classmethod
     def _no_key_of_the_adapter(cls, table: dict[str, object]) -> dict[str, object]:
-        for key in table.keys() & {"listen_ws", "roots", "legacy", "clients"}:
-            raise ValueError(needs_adapter(key))
+        keys = sorted(table.keys() & {"listen_ws", "roots", "legacy", "clients"})
+        if isinstance(mounts := table.get("servers"), dict):
+            keys += [
+                f"servers.{name}.roots"
+                for name, it in mounts.items()
+                if isinstance(it, dict) and "roots" in it
+            ]
+        if keys:
+            raise CannotRun(needs_adapter(f"The setting {keys[0]}"))
         return table
 
 

@@ -92,10 +92,9 @@ class Supervisor:
     async def __aenter__(self) -> Self:
         settings = self._settings
         async with AsyncExitStack() as opened:
-            for key in ("listen", "listen_ws"):
-                if address := getattr(settings, key):
-                    holder = opened.enter_context(_reserve(address, key))
-                    self._ports[key] = Address(address.host, holder.getsockname()[1])
+            for key, address in settings.client_listeners.items():
+                holder = opened.enter_context(_reserve(address, key))
+                self._ports[key] = Address(address.host, holder.getsockname()[1])
             opened.push_async_callback(self._stop)
             workers = [await self._spawn() for _ in range(settings.workers)]
             for outcome in await asyncio.gather(*map(self._start, workers), return_exceptions=True):
