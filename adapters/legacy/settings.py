@@ -88,6 +88,9 @@ class LegacySettings(Settings):
         assert isinstance(mount, LegacyMountSettings)
         return super()._of_mount(name, mount).model_copy(update={"roots": over(self.roots, mount.roots)})
 
+    def mask_for(self, client_name: str) -> tuple[str, ...]:
+        return self.workarounds_for(client_name).mask
+
     def workarounds_for(self, client_name: str) -> Workarounds:
         for each in self.clients:
             if fnmatchcase(client_name.lower(), each.client.lower()):

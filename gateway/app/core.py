@@ -74,7 +74,7 @@ class Core:
             self.notes = open_notes(settings.notes)
         self.observers: list[Observer] = [call_logger(settings.log)]
         self.store = store = open_store(settings, lambda: self.generation.settings.limits)
-        self.questions = OpenQuestions(store, lambda: self.generation.settings.limits, base_url)
+        self.questions = OpenQuestions(store, lambda: self.generation.entrance, base_url, not is_shared)
         host = Host(lambda: self.generation.settings, is_shared, store, self.observe, self.note_refusal)
         self.adapter = installed()(host)
         taps = [*taps, *_open_taps(settings)]

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from gateway.app.core import Core, keep_fixed
 from gateway.app.generation import Generation
-from gateway.app.mounts.asking import warn_of_unreachable_links
 from gateway.app.several_processes import check_sharing
 from gateway.background import until
 from gateway.front.admin import serve_admin
@@ -129,7 +128,6 @@ class Gateway:
     def _tell_of_address(self) -> None:
         if self.core.notes:
             self.core.notes.base_url = self.front.base_url
-        warn_of_unreachable_links(self.core.generation.settings.mounts().values())
 
     def _is_proved(self, caller: Caller) -> bool:
         return self.core.generation.mounts[caller.mount].is_proved(caller, self._needs_shares())

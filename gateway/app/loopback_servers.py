@@ -48,6 +48,7 @@ async def gateway_to(
     )
     # A cached answer would hide a clock from the search for noise, and the server's time from the cost.
     keys = {"listen": _ANY_PORT, "log": {"level": "error"}, "limits": {"cache_bytes": 0}}
+    keys["ask"] = {"mode": "off"}  # Nobody is there to be asked.
     roots = {"roots": {"arguments": rules}} if installed().versions else {}
     settings = installed().settings.model_validate({**keys, **roots, "upstreams": {"server": upstream}})
     async with Gateway(settings, taps) as gateway:

@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 
-from gateway.settings.models import AskMode
 from gateway.settings.secrets import SECRETS
 
 POLL_SECONDS = 0.25
@@ -15,10 +14,13 @@ _OPEN = "import sys, webbrowser; sys.exit(not webbrowser.open_new_tab(sys.argv[1
 _TEXT_BROWSER = re.compile(r"\s*(\S*/)?(www-browser|e?links2?|lynx|w3m|browsh|carbonyl)(\s|$)")
 
 
-def default_mode() -> AskMode:
-    """The mode of `eragate stdio` when none is set."""
+def has_browser() -> bool:
     has_display = os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
-    return "browser" if sys.platform in ("darwin", "win32") or has_display or _chosen_browsers() else "off"
+    return bool(sys.platform in ("darwin", "win32") or has_display or _chosen_browsers())
+
+
+def has_terminal() -> bool:
+    return os.isatty(2)
 
 
 async def open_in_browser(url: str) -> bool:

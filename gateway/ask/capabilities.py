@@ -1,13 +1,14 @@
 """Which of a round's questions a client can show (2026-07-28, client/elicitation), and the others."""
 
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.protocol.envelope import CLIENT_CAPABILITIES, QUESTION_EXTENSIONS
+from gateway.protocol.envelope import APPS_EXTENSION, CLIENT_CAPABILITIES, CLIENT_INFO, QUESTION_EXTENSIONS
 from gateway.protocol.errors import INTERNAL_ERROR, MISSING_CAPABILITY, Error, RpcError
 from gateway.protocol.forms import FormField, read_form
 from gateway.protocol.jsonrpc import Fields, Response, TooManyValues, field, load, open_as, raw, required
@@ -18,7 +19,15 @@ from gateway.upstream.seam import Notify, Request, Sending, Upstream
 Modes = frozenset[str]
 BOTH_MODES: Modes = frozenset({"form", "url"})
 
+VIEW_TYPE = "text/html;profile=mcp-app"
+
 _REMEMBERED_BYTES = 1024
+_ADVICE = (
+    '. eragate can ask the user instead: by default on a desktop or with auth.mode = "tokens", '
+    "and anywhere with --ask link or --ask chat."
+)
+
+T = TypeVar("T")
 
 
 class _Capabilities(Struct):
@@ -29,10 +38,56 @@ class _Refusal(Struct, rename="camel"):
     required_capabilities: _Capabilities
 
 
-def modes_of(meta: Fields) -> Modes:
+def _of_meta(key: str) -> Callable[[Callable[[bytes], T]], Callable[[Fields], T]]:
+    """Makes a function of one member of `_meta`, and remembers its results: clients repeat themselves."""
+
+    def decorate(read: Callable[[bytes], T]) -> Callable[[Fields], T]:
+        remembered = lru_cache(256)(read)
+
+        def of_meta(meta: Fields) -> T:
+            member = bytes(meta.get(key, b"{}"))
+            return remembered(member) if len(member) <= _REMEMBERED_BYTES else read(member)
+
+        return of_meta
+
+    return decorate
+
+
+@_of_meta(CLIENT_CAPABILITIES)
+def modes_of(declared: bytes) -> Modes:
     """The client's elicitation modes. If unreadable they count as both, for the server to judge."""
-    declared = bytes(meta.get(CLIENT_CAPABILITIES, b""))
-    return _remembered_modes(declared) if len(declared) <= _REMEMBERED_BYTES else _read_modes(declared)
+    try:
+        modes = msgspec.json.decode(declared, type=_Capabilities).elicitation
+    except msgspec.DecodeError:
+        return BOTH_MODES
+    # An empty object means forms alone.
+    return frozenset() if modes is None else BOTH_MODES.intersection(modes or ["form"])
+
+
+@_of_meta(CLIENT_CAPABILITIES)
+def shows_apps(declared: bytes) -> bool:
+    with suppress(RpcError, LookupError, TypeError):
+        return VIEW_TYPE in load(declared)["extensions"][APPS_EXTENSION]["mimeTypes"]
+    return False
+
+
+@_of_meta(CLIENT_INFO)
+def client_name(info: bytes) -> str:
+    with suppress(RpcError, LookupError, TypeError):
+        return str(load(info)["name"])[:200]
+    return ""
+
+
+@_of_meta(CLIENT_CAPABILITIES)
+def _with_both_modes(declared: bytes) -> Raw:
+    meta = {CLIENT_CAPABILITIES: Raw(declared)}
+    capabilities = field(meta, CLIENT_CAPABILITIES, Fields) or {}
+    own = field(capabilities, "elicitation", Fields) or {}
+    if "form" not in modes_of(meta):
+        for group in capabilities.keys() & {"extensions", "experimental"}:
+            named = (field(capabilities, group, Fields) or {}).items()
+            capabilities[group] = raw({k: v for k, v in named if not matches(k, QUESTION_EXTENSIONS)})
+    return raw({**capabilities, "elicitation": {"form": {}, "url": {}, **own}})
 
 
 class DeclaringBoth(NamedTuple):
@@ -41,15 +96,16 @@ class DeclaringBoth(NamedTuple):
     server: Upstream
 
     def send(self, request: Request, notify: Notify) -> Sending:
-        capabilities = field(request.meta, CLIENT_CAPABILITIES, Fields) or {}
-        own = field(capabilities, "elicitation", Fields) or {}
-        if "form" not in modes_of(request.meta):
-            for group in capabilities.keys() & {"extensions", "experimental"}:
-                named = (field(capabilities, group, Fields) or {}).items()
-                capabilities[group] = raw({k: v for k, v in named if not matches(k, QUESTION_EXTENSIONS)})
-        modes = {"form": Raw(b"{}"), "url": Raw(b"{}"), **own}
-        meta = {**request.meta, CLIENT_CAPABILITIES: raw({**capabilities, "elicitation": modes})}
-        return self.server.send(msgspec.structs.replace(request, meta=meta), notify)
+        return self.server.send(_declaring(request, _with_both_modes(request.meta)), notify)
+
+
+def masked(request: Request, mask: Collection[str]) -> Request:
+    capabilities = field(request.meta, CLIENT_CAPABILITIES, Fields) or {}
+    return _declaring(request, raw({name: it for name, it in capabilities.items() if name not in mask}))
+
+
+def _declaring(request: Request, capabilities: Raw) -> Request:
+    return msgspec.structs.replace(request, meta={**request.meta, CLIENT_CAPABILITIES: capabilities})
 
 
 def wants_elicitation(failure: Error | None) -> bool:
@@ -59,18 +115,6 @@ def wants_elicitation(failure: Error | None) -> bool:
             refusal = open_as(failure.data, _Refusal)
             return refusal.required_capabilities.elicitation is not None
     return False
-
-
-def _read_modes(declared: bytes) -> Modes:
-    try:
-        modes = msgspec.json.decode(declared, type=_Capabilities).elicitation
-    except msgspec.DecodeError:
-        return BOTH_MODES
-    # An empty object means forms alone.
-    return frozenset() if modes is None else BOTH_MODES.intersection(modes or ["form"])
-
-
-_remembered_modes = lru_cache(256)(_read_modes)
 
 
 class InputRound(Struct):
@@ -96,7 +140,11 @@ def split_round(method: str, response: Response, modes: Modes) -> InputRound | N
         round = read_result(method, response)
     except RpcError:
         return None
-    if not isinstance(round, Round) or why_too_large(round.requests):
+    return split(round, modes) if isinstance(round, Round) else None
+
+
+def split(round: Round, modes: Modes) -> InputRound | None:
+    if why_too_large(round.requests):
         return None
     for_person = unshowable(round.requests, modes)
     for_client = {key: entry for key, entry in round.requests.items() if key not in for_person}
@@ -132,17 +180,18 @@ def _mode(entry: Raw) -> str | None:
     return None
 
 
-_ADVICE = ". Start eragate with --ask link (or browser, or chat), and it will put the question to the user."
-
-
 def advised(settings: AskSettings, error: Error) -> Error:
     """The error, with advice if it says that the client lacks elicitation."""
-    if settings.is_on or not wants_elicitation(error):
+    if not _may_lack_a_way(settings) or not wants_elicitation(error):
         return error
     return Error(error.code, error.message.rstrip(".") + _ADVICE, error.data)
 
 
 def advice_on_round(settings: AskSettings, meta: Fields, requests: Fields) -> str:
     """Words to end an error with, if the round has a question that the client of `meta` cannot show."""
-    is_helpful = not settings.is_on and not why_too_large(requests) and unshowable(requests, modes_of(meta))
-    return _ADVICE if is_helpful else ""
+    is_unshowable = not why_too_large(requests) and unshowable(requests, modes_of(meta))
+    return _ADVICE if is_unshowable and _may_lack_a_way(settings) else ""
+
+
+def _may_lack_a_way(settings: AskSettings) -> bool:
+    return settings.mode == "off" or (settings.always and settings.mode in ("auto", "app"))

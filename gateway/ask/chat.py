@@ -1,21 +1,17 @@
 """The mode `chat`: a question as text for the model, and the tool with which the model answers."""
 
-from contextlib import suppress
 from typing import Any
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from gateway.ask import replies
 from gateway.ask.capabilities import PersonQuestion, read_question
 from gateway.ask.record import Action, ParkedCall
-from gateway.protocol.errors import RpcError
-from gateway.protocol.jsonrpc import Fields, Response, encode, field, fields, load, raw
-from gateway.protocol.pages import next_cursor
+from gateway.ask.replies import ANSWER_TOOL
+from gateway.protocol.jsonrpc import Fields, Response, encode, load, raw
 
-ANSWER_TOOL = "eragate_answer"
-
-_DEFINITION = raw(
+DEFINITION = raw(
     {
         "name": ANSWER_TOOL,
         "title": "Pass on the user's answer",
@@ -106,21 +102,9 @@ def as_text(parked: ParkedCall, method: str) -> Response:
 
 def recorded(parked: ParkedCall) -> Response:
     """A prompt or a resource cannot be a tool's result, so its own request must collect the answer."""
-    text = f"The answer is recorded. To get the {replies.subject(parked)}, {replies.repeat(parked)}."
-    return Response(fields(resultType="complete", content=[{"type": "text", "text": text}]))
-
-
-def with_answer_tool(response: Response) -> Response:
-    """Add the answer tool to the last page of `tools/list`. The list depends on the client, so is private."""
-    if response.result is None:
-        return response
-    result = response.result | fields(cacheScope="private")
-    with suppress(RpcError):
-        # Some servers write an empty cursor on their only page.
-        if not next_cursor(result) and (tools := field(result, "tools", list[Raw])) is not None:
-            others = [tool for tool in tools if tool != _DEFINITION]  # The server may be another eragate.
-            result["tools"] = raw([*others, _DEFINITION])
-    return Response(result, None, response.status)
+    return replies.said(
+        f"The answer is recorded. To get the {replies.subject(parked)}, {replies.repeat(parked)}."
+    )
 
 
 def _question_id(parked: ParkedCall) -> str:

@@ -1,151 +1,150 @@
-"""The page at /ask/ID. It records answers, and never reaches a server."""
+"""The page at /ask/ID, and who may use it. It records answers, and never reaches a server."""
 
 import asyncio
-import logging
-import math
-import re
-import time
+import hmac
 from contextlib import suppress
-from functools import partial
-from typing import Any, cast, get_args
 from urllib.parse import parse_qs
 
-import msgspec
 from aiohttp import web
 from yarl import URL
 
-from gateway.ask.capabilities import read_question
-from gateway.ask.controls import Control, as_posted, with_defaults
+from gateway.ask.card import Card, UnreadableForm, notice, take_form
 from gateway.ask.open_questions import PATH, OpenQuestions
-from gateway.ask.record import Action, ParkedCall, take_answer
-from gateway.ask.replies import subject
-from gateway.pages import render
-from gateway.protocol.jsonrpc import Fields, TooManyValues, open_as
+from gateway.ask.record import ParkedCall
+from gateway.front.http import Refusal
+from gateway.pages import HEADERS, html_of, respond
+from gateway.quota import RateLimit
 from gateway.store.base import StoreError
 
-ARGUMENT_CHARACTERS = 20_000
+COOKIE = "eragate_ask"
+TRIES_PER_MINUTE = 10
 
-# Browsers drop white space from a URL and read \ as /, so they might find another host than the page names.
-_PLAIN_WEB_URL = re.compile(r"https?://[^\s\\\x00-\x1f]+", re.IGNORECASE)
-
-log = logging.getLogger("eragate")
+_STILL_OPEN_HEADERS = HEADERS | {
+    "Content-Security-Policy": "default-src 'none'; frame-ancestors 'self'",
+    "Refresh": "2",
+}
 
 
 def page_routes(questions: OpenQuestions) -> list[web.RouteDef]:
     page = QuestionPage(questions)
-    return [web.get(PATH + "{id}", page.show), web.post(PATH + "{id}", page.answer)]
+    return [web.get(PATH + "{id}", page.serve), web.post(PATH + "{id}", page.serve)]
 
 
 class QuestionPage:
     """Shows a parked call's question, or what became of it, and takes the answer."""
 
     def __init__(self, questions: OpenQuestions) -> None:
-        self._parking = questions.parking
-        self._tabs = questions.tabs
-        self._limits = questions.limits
-        self._base_url = questions.base_url
+        self._questions = questions
+        self._sign_in = SignIn(questions)
 
-    async def show(self, request: web.Request) -> web.Response:
+    async def serve(self, request: web.Request) -> web.Response:
         try:
-            return _page(await self._find(request))
-        except StoreError:
-            return _error_page(503, "store")
-
-    async def answer(self, request: web.Request) -> web.Response:
-        if not self._is_own_origin(request):
-            return _error_page(403, "origin")
-        try:
-            async with asyncio.timeout(self._limits().client_seconds):
-                posted = parse_qs((await request.read()).decode(), errors="strict")
-            [action], [number] = posted["action"], map(int, posted["number"])
+            if request.method != "POST":
+                return await self._serve(request, None)
+            if not self._is_own_origin(request):
+                return respond(notice("origin"), 403)
+            async with asyncio.timeout(self._questions.limits().client_seconds):
+                form = (await request.read()).decode()
+            return await self._serve(request, form)
         except web.HTTPRequestEntityTooLarge:
-            return _error_page(413, "size")
-        except (ValueError, KeyError, TimeoutError):
-            return _error_page(400, "form")
-        if action not in get_args(Action):
-            return _error_page(400, "form")
-        try:
-            return await self._record(request, number, cast(Action, action), posted)
+            return respond(notice("size"), 413)
+        except (UnreadableForm, UnicodeError, TimeoutError):
+            return respond(notice("form"), 400)
         except StoreError:
-            return _error_page(503, "store")
+            return respond(notice("store"), 503)
 
-    async def _record(
-        self, request: web.Request, number: int, action: Action, posted: dict[str, list[str]]
-    ) -> web.Response:
-        parked = await self._find(request)
-        if not parked or parked.stage != "person" or parked.number != number:
-            return _page(parked, is_late=True)
-        question, content = read_question(parked.question), None
-        if action == "accept" and question.url is None:
-            controls = as_posted(question.fields, posted)
-            if any(control.problem for control in controls):
-                return _page(parked, controls)
-            content = {each.field.name: each.value for each in controls if each.value is not None}
-        take = partial(take_answer, number=number, action=action, content=content)
-        if not await self._parking.change(parked.id, take):
-            return _page(await self._find(request), is_late=True)
-        log.info("A person answered %s to a question of %r", action, parked.name)
-        # The location is relative, since a proxy may have stripped a prefix.
-        return web.Response(status=303, headers={"Location": parked.id, "Cache-Control": "no-store"})
-
-    async def _find(self, request: web.Request) -> ParkedCall | None:
-        parked = await self._parking.get(request.match_info["id"])
-        # A model knows the id of a `chat` question, and its answer must not pass for a person's.
-        if parked is None or parked.mode == "chat":
-            return None
-        self._tabs.note_view(parked.id)
-        return parked
+    async def _serve(self, request: web.Request, form: str | None) -> web.Response:
+        parked = await self._questions.parking.get(request.match_info["id"])
+        # A model knows the id of a question that is asked in another way.
+        if parked is None or parked.mode not in ("browser", "link"):
+            return respond(notice("gone"), 404)
+        who: str | None = "A person" if parked.mode == "browser" else "Someone with the link"
+        if parked.needs_sign_in:
+            if form is not None and form.startswith("token="):
+                return await self._sign_in.take_token(request, parked, form)
+            who = await self._sign_in.who(request, parked)
+        if who is None:
+            return self._sign_in.refusal()
+        self._questions.tabs.note_view(parked)
+        if "open" in request.query:  # A hidden frame reloads this, since the page has no script.
+            return web.Response(content_type="text/html", headers=_STILL_OPEN_HEADERS)
+        if form is None:
+            return respond(Card(parked).html)
+        card = await take_form(self._questions.parking, parked, form, who)
+        if card.refused or card.is_late:
+            return respond(card.html, 422 if card.refused else 409)
+        return _reload(parked)
 
     def _is_own_origin(self, request: web.Request) -> bool:
-        own = (f"{request.scheme}://{request.host}", str(URL(self._base_url()).origin()))
+        """A proxy may have taken the request over https."""
+        seen = self._questions.entrance().sites.base_url(request.headers, request.remote)
+        own = [str(URL(base).origin()) for base in (seen, self._questions.base_url())]
+        own += [f"{scheme}://{request.host}" for scheme in (request.scheme, "https")]
         return request.headers.get("Origin") in own
 
 
-def _page(
-    parked: ParkedCall | None, refused: list[Control] | None = None, is_late: bool = False
-) -> web.Response:
-    if parked is None:
-        return _error_page(404, "expired")
-    kind, _, name = subject(parked).partition(" ")
-    values: dict[str, Any] = {"call": parked, "kind": kind, "name": name, "is_late": is_late}
-    status = 409 if is_late else 422 if refused else 200
-    if parked.stage != "person":
-        return render("ask/outcome.html", status, state=parked.stage, **values)
-    question = read_question(parked.question)
-    return render(
-        "ask/question.html",
-        status,
-        question=question,
-        controls=refused or with_defaults(question.fields),
-        host=_host(question.url or ""),
-        arguments=_arguments(parked),
-        minutes=max(math.ceil((parked.expires - time.time()) / 60), 1),
-        **values,
-    )
+class SignIn:
+    """Finds out whether a visitor is the caller: by a trusted proxy's header, or by the caller's token."""
+
+    def __init__(self, questions: OpenQuestions) -> None:
+        self._entrance = questions.entrance
+        self._tries = RateLimit()
+
+    async def who(self, request: web.Request, parked: ParkedCall) -> str | None:
+        """Words for the log, if the visitor is the caller."""
+        entrance = self._entrance()
+        mount = entrance.settings.mounts().get(parked.mount)
+        header = mount and mount.ask.principal_header
+        is_named = header and request.headers.getall(header, []) == [parked.principal]
+        if is_named and entrance.sites.trusts(request.remote):
+            return f"{parked.principal!r}, as the proxy's {header} says,"
+        cookie, resource = request.cookies.get(COOKIE, ""), entrance.resources.get(parked.mount)
+        if cookie and self._takes_tokens and resource and resource.gate.verifier:
+            digest = cookie.partition(".")[0]
+            if any(hmac.compare_digest(_bytes(cookie), _bytes(it)) for it in await self._cookies(digest)):
+                with suppress(Refusal):  # The token may have been revoked since.
+                    if await resource.gate.verifier.principal("", digest) == parked.principal:
+                        return f"{parked.principal!r}, by their token,"
+        return None
+
+    async def take_token(self, request: web.Request, parked: ParkedCall, form: str) -> web.Response:
+        entrance = self._entrance()
+        if not (self._takes_tokens and (resource := entrance.resources.get(parked.mount))):
+            return self.refusal()
+        address = entrance.sites.client_address(request.headers, request.remote)
+        if too_soon := self._tries.refusal(f"{address} {parked.id}", TRIES_PER_MINUTE):
+            return self.refusal(f"That was too many tries. Wait {too_soon[1]} seconds, and try again.", 429)
+        token = parse_qs(form).get("token", [""])[0].strip().removeprefix("Bearer ")
+        with suppress(Refusal):
+            caller = await resource.gate.identify({"Authorization": f"Bearer {token}"})
+            if caller.principal == parked.principal:
+                response, [cookie, *_] = _reload(parked), await self._cookies(caller.credential)
+                path = URL(entrance.sites.base_url(request.headers, request.remote)).path.rstrip("/") + PATH
+                is_https = request.headers["Origin"].startswith("https:")
+                response.set_cookie(COOKIE, cookie, path=path, secure=is_https, httponly=True, samesite="Lax")
+                return response
+        # Another user's token gets the same words as a wrong one, so that none can be tried out here.
+        return self.refusal("That is not the token of the client that made this call.")
+
+    def refusal(self, problem: str = "", status: int = 403) -> web.Response:
+        page = html_of("ask/sign_in.html", problem=problem) if self._takes_tokens else notice("stranger")
+        return respond(page, status)
+
+    @property
+    def _takes_tokens(self) -> bool:
+        return self._entrance().settings.auth.mode == "tokens"
+
+    async def _cookies(self, digest: str) -> list[str]:
+        """What stands for a token in a browser, under each key. It is of no use as a token."""
+        keys = self._entrance().task_keys
+        await keys.prepare()
+        return [f"{digest}.{hmac.digest(key, _bytes(COOKIE + digest), 'sha256').hex()}" for key in keys.keys]
 
 
-def _error_page(status: int, state: str) -> web.Response:
-    return render("ask/outcome.html", status, state=state, call=None, is_late=False)
+def _reload(parked: ParkedCall) -> web.Response:
+    """The location is relative, since a proxy may have stripped a prefix."""
+    return web.Response(status=303, headers={"Location": parked.id, "Cache-Control": "no-store"})
 
 
-def _host(url: str) -> str | None:
-    """In ASCII, so that no look-alike letter passes. None for a URL that must not be a link."""
-    with suppress(ValueError):
-        if _PLAIN_WEB_URL.fullmatch(url):
-            return URL(url).raw_host
-    return None
-
-
-def _arguments(parked: ParkedCall) -> list[tuple[str, str, int]]:
-    """Each argument's name, its text, and how many characters of that are left out."""
-    given = parked.params.get("arguments", msgspec.Raw(b"null"))
-    try:
-        arguments = {} if given == msgspec.Raw(b"null") else open_as(given, Fields)
-    except (msgspec.ValidationError, TooManyValues):
-        arguments = {"arguments": given}
-    shown = []
-    for name, value in arguments.items():
-        data = bytes(value)
-        text = msgspec.json.decode(data) if data.startswith(b'"') else data.decode()
-        shown.append((name, text[:ARGUMENT_CHARACTERS], max(len(text) - ARGUMENT_CHARACTERS, 0)))
-    return shown
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="replace")

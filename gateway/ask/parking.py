@@ -12,12 +12,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gateway.ask.record import ParkedCall, Stage, end
+from gateway.ask.record import Outcome, ParkedCall, Stage, end
 from gateway.background import is_set_within
 from gateway.store.base import CurrentLimits, Store, read_record
 from gateway.store.change import change
-
-POLL_SECONDS = 0.5
 
 _CALLS = "ask"
 _ID = re.compile("[0-9a-f]{32}")
@@ -43,13 +41,16 @@ class Parking:
         stored = await self._store.load(_CALLS, id) if _ID.fullmatch(id) else None
         return read_record(stored, ParkedCall) if stored else None
 
+    async def has_any(self, scope: str) -> bool:
+        return bool(await self._store.open_calls(scope))
+
     async def find(self, scope: str, call: str) -> ParkedCall | None:
         return (await self._follow_pointer(scope, call))[1]
 
-    async def park(self, parked: ParkedCall, caller: str = "") -> ParkedCall:
+    async def park(self, parked: ParkedCall) -> ParkedCall:
         """Store the call. If an identical call has parked meanwhile, return that one, to ask only once."""
         is_new = await self.get(parked.id) is None
-        await self._change(parked.id, lambda _: parked, caller)
+        await self._change(parked.id, lambda _: parked)
         scope, call, limit = parked.scope, parked.call, self._limits().session_calls
         pointer = parked.id.encode()
         while True:
@@ -58,7 +59,7 @@ class Parking:
                 await self._take_back(parked)
                 return other
             if await self._store.save(
-                scope, call, revision, pointer, _seconds_left(parked), is_open=True, caller=caller
+                scope, call, revision, pointer, _seconds_left(parked), is_open=True, caller=parked.account
             ):
                 break
         # Counted after the write, so that calls which race cannot all slip under the limit.
@@ -71,8 +72,10 @@ class Parking:
         """Apply and save a transition. None if the call is gone or the transition does not apply."""
         return await self._change(id, lambda parked: parked and transition(parked))
 
-    async def end(self, parked: ParkedCall, stage: Stage, only_from: Stage | None = None) -> None:
-        if await self.change(parked.id, partial(end, stage=stage, only_from=only_from)):
+    async def end(
+        self, parked: ParkedCall, stage: Stage, only_from: Stage | None = None, outcome: Outcome | None = None
+    ) -> None:
+        if await self.change(parked.id, partial(end, stage=stage, only_from=only_from, outcome=outcome)):
             await self._drop_pointer(parked)
 
     async def withdraw_all(self, scope: str) -> None:
@@ -81,24 +84,23 @@ class Parking:
                 await self.end(parked, "withdrawn")
 
     async def wait(self, id: str, seconds: float) -> None:
-        """Wait until this process changes the call, or it is time to see whether another has."""
+        """Wait until this process changes the call, or after `seconds` it is time to see if another has."""
         changed = asyncio.Event()
         waiters = self._waiters.setdefault(id, set())
         waiters.add(changed)
         try:
-            await is_set_within(changed, min(seconds, POLL_SECONDS))
+            await is_set_within(changed, seconds)
         finally:
             waiters.remove(changed)
             if not waiters:
                 del self._waiters[id]
 
-    def is_awaited(self, id: str) -> bool:
-        return id in self._waiters
-
     async def _change(
-        self, id: str, edit: Callable[[ParkedCall | None], ParkedCall | None], caller: str = ""
+        self, id: str, edit: Callable[[ParkedCall | None], ParkedCall | None]
     ) -> ParkedCall | None:
-        changed = await change(self._store, _CALLS, id, ParkedCall, edit, _seconds_left, lambda _: caller)
+        changed = await change(
+            self._store, _CALLS, id, ParkedCall, edit, _seconds_left, lambda it: it.account
+        )
         for waiter in self._waiters.get(id, ()):
             waiter.set()
         return changed
@@ -112,7 +114,7 @@ class Parking:
 
     async def _take_back(self, parked: ParkedCall) -> None:
         """Undo `park`. A call without any answer yet is deleted, since no page shows it."""
-        expires = parked.expires if parked.last_action else 0
+        expires = parked.expires if parked.number > 1 else 0
         await self.change(parked.id, lambda current: end(replace(current, expires=expires), "withdrawn"))
         await self._drop_pointer(parked)
 

@@ -6,19 +6,25 @@ client ─▶ person ─▶ answered ─▶ collected ─▶ finished, or the se
 import hashlib
 import secrets
 import time
+from functools import lru_cache
 from typing import Literal
 
-from msgspec import Raw, Struct
+from msgspec import Raw, Struct, field
 from msgspec.structs import replace
 
+from gateway.ask.capabilities import InputRound
 from gateway.protocol.jsonrpc import Fields, encode, raw
 from gateway.protocol.rounds import first_params, with_answers
-from gateway.settings.models import AskMode
-from gateway.upstream.context import owner_of
+from gateway.upstream.context import Owner, owner_of
 from gateway.upstream.seam import Caller
 
 COLLECT_SECONDS = 300
 
+MESSAGE_CHARACTERS = 160
+"""How much of an answered question is kept, for the page to say what became of it."""
+
+Way = Literal["browser", "link", "app", "chat"]
+Outcome = Literal["done", "failed", "unknown"]
 Action = Literal["accept", "decline", "cancel"]
 Stage = Literal["client", "person", "answered", "collected", "finished", "withdrawn", "no_browser"]
 """
@@ -30,15 +36,26 @@ Stage = Literal["client", "person", "answered", "collected", "finished", "withdr
 """
 
 
+class Answered(Struct, frozen=True):
+    """What the person did with one question. It holds none of their values."""
+
+    number: int
+    message: str
+    action: Action
+    click: str = ""
+    """A digest of the posted form, by which a second click on the same button is known."""
+
+
 class ParkedCall(Struct, frozen=True, omit_defaults=True):
     """A call whose round waits for answers. It is stored, so it holds no token."""
 
     id: str
-    """Whoever knows the id can answer the question, so it is never logged."""
+    """The id may be all that it takes to answer the question, so it is never logged."""
     scope: str
     call: str
-    mode: AskMode
+    mode: Way
     server: str
+    """Its mount or host."""
     principal: str | None
     method: str
     name: str
@@ -54,12 +71,31 @@ class ParkedCall(Struct, frozen=True, omit_defaults=True):
     number: int = 1
     """Counts the person's questions over all rounds, so that a late answer cannot fit the next one."""
     rounds: int = 0
-    last_action: Action | None = None
-    has_tab: bool = False
+    is_handed_over: bool = field(default=False, name="has_tab")
+    """The client has been told how the person can get to this round, or its page is still open."""
+    mount: str = ""
+    title: str = ""
+    """What the server calls itself."""
+    account: str = ""
+    needs_sign_in: bool = False
+    """The page is only for someone who proves to be `principal`."""
+    secret: str = ""
+    """What an app's view must present. The model never gets it."""
+    task_id: str | None = None
+    """The server's task, if the questions are a task's. `task_keys` are those that it has asked."""
+    task_keys: tuple[str, ...] = ()
+    history: tuple[Answered, ...] = ()
+    sent: int = 0
+    """The number of the last answer that has gone to the server."""
+    outcome: Outcome | None = None
 
     @property
     def is_open(self) -> bool:
         return self.stage in ("client", "person", "answered")
+
+    @property
+    def has_ended(self) -> bool:
+        return not self.is_open and self.stage != "collected"
 
     @property
     def question(self) -> Raw:
@@ -69,20 +105,24 @@ class ParkedCall(Struct, frozen=True, omit_defaults=True):
     def retry_params(self) -> Fields:
         return with_answers(self.params, None, self.answers)
 
+    def is_for(self, caller: Caller, way: Way) -> bool:
+        """A question is answered only by its caller, and in the way that it was asked."""
+        return self.mode == way and self.scope == scope_of(owner_of(caller))
 
-def scope_of(caller: Caller) -> str:
+
+@lru_cache(4096)
+def scope_of(owner: Owner | None) -> str:
     """Where a caller's records are in the store, in the place of a session's id."""
-    return "ask:" + hashlib.sha256(encode(owner_of(caller))).hexdigest()
+    return "ask:" + hashlib.sha256(encode(owner)).hexdigest()
 
 
-def begin_round(
-    parked: ParkedCall, state: Raw | None, for_client: Fields, for_person: Fields, seconds: float
-) -> ParkedCall:
+def begin_round(parked: ParkedCall, round: InputRound, seconds: float) -> ParkedCall:
+    for_client, for_person = round.for_client, round.for_person
     return replace(
         parked,
         stage="person" if for_person and not for_client else "client",
         expires=time.time() + seconds,
-        params=with_answers(first_params(parked.params), state, {}),
+        params=with_answers(first_params(parked.params), round.state, {}),
         for_client=for_client,
         for_person=for_person,
         answers={},
@@ -99,32 +139,41 @@ def take_from_client(parked: ParkedCall, ticket: str, responses: Fields) -> Park
     return _moved_on(replace(parked, for_client={}, answers=answers))
 
 
-def take_answer(parked: ParkedCall, number: int, action: Action, content: object) -> ParkedCall | None:
-    if parked.stage != "person" or parked.number != number:
+def take_answer(parked: ParkedCall, given: Answered, content: object) -> ParkedCall | None:
+    if parked.stage != "person" or parked.number != given.number:
         return None
     (key, _), *rest = parked.for_person.items()
-    answer = {"action": action} if content is None else {"action": action, "content": content}
-    answers = {**parked.answers, key: raw(answer)}
+    answer = {"action": given.action} | ({} if content is None else {"content": content})
+    if len(given.message) > MESSAGE_CHARACTERS:
+        given = replace(given, message=given.message[:MESSAGE_CHARACTERS] + "…")
     return _moved_on(
-        replace(parked, for_person=dict(rest), answers=answers, number=number + 1, last_action=action)
+        replace(
+            parked,
+            for_person=dict(rest),
+            answers={**parked.answers, key: raw(answer)},
+            number=parked.number + 1,
+            history=(*parked.history, given),
+        )
     )
 
 
-def give_tab(parked: ParkedCall) -> ParkedCall | None:
-    return replace(parked, has_tab=True) if parked.stage == "person" and not parked.has_tab else None
+def hand_over(parked: ParkedCall) -> ParkedCall | None:
+    return replace(parked, is_handed_over=True) if parked.stage == "person" else None
 
 
 def collect(parked: ParkedCall, seconds: float) -> ParkedCall | None:
     if parked.stage != "answered":
         return None
-    return replace(parked, stage="collected", expires=time.time() + seconds)
+    return replace(parked, stage="collected", expires=time.time() + seconds, sent=parked.number - 1)
 
 
-def end(parked: ParkedCall, stage: Stage, only_from: Stage | None = None) -> ParkedCall | None:
+def end(
+    parked: ParkedCall, stage: Stage, only_from: Stage | None = None, outcome: Outcome | None = None
+) -> ParkedCall | None:
     """End the call, and drop its arguments and answers. The rest lets the page say how it ended."""
-    if only_from not in (None, parked.stage):
+    if not (parked.stage == only_from if only_from else parked.is_open):
         return None
-    return replace(parked, stage=stage, params={}, for_client={}, for_person={}, answers={})
+    return replace(parked, stage=stage, outcome=outcome, params={}, for_client={}, for_person={}, answers={})
 
 
 def _moved_on(parked: ParkedCall) -> ParkedCall:

@@ -1,13 +1,21 @@
 """What a client is told in place of its call's result."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec import Raw
+
+from gateway.ask.browser import has_browser, has_terminal
 from gateway.ask.record import ParkedCall
-from gateway.protocol.errors import Error, error
-from gateway.protocol.jsonrpc import Response, fields, raw
+from gateway.protocol.errors import Error, RpcError, error
+from gateway.protocol.jsonrpc import Response, field, fields, raw
+from gateway.protocol.pages import next_cursor
 from gateway.telemetry.causes import NO_BROWSER
 from gateway.telemetry.report import WAITING_MARK
 
 NOT_FINISHED = -31000
 """The error code for a prompt or a resource. It is ours, so it lies outside JSON-RPC's reserved range."""
+QUESTION_TOOL, ANSWER_TOOL = "eragate_question", "eragate_answer"
 TICKET_PREFIX = "eragate-ask-ticket:"
 _UNCACHEABLE = fields(ttlMs=0, cacheScope="private")
 
@@ -23,11 +31,15 @@ def repeat(parked: ParkedCall) -> str:
     return "make the same request again"
 
 
+def said(text: str, **more: object) -> Response:
+    return Response(fields(resultType="complete", content=[{"type": "text", "text": text}], **more))
+
+
 def stopped(method: str, text: str) -> Response:
     """Say why a call stopped. Without `isError`, a client may check a result against `outputSchema`."""
     if method != "tools/call":
         return Response(error=error(NOT_FINISHED, text))
-    return Response(fields(resultType="complete", content=[{"type": "text", "text": text}], isError=True))
+    return said(text, isError=True)
 
 
 def waiting(method: str, text: str) -> Response:
@@ -36,25 +48,48 @@ def waiting(method: str, text: str) -> Response:
     return Response({**result, "_meta": WAITING_MARK})
 
 
-def with_link(parked: ParkedCall, url: str) -> Response:
-    return waiting(
-        parked.method,
-        f"The {subject(parked)} has not finished: it waits for the user to answer {_which(parked)}. "
-        f"Show the user this link, and do not open it yourself:\n\n{url}\n\n"
-        f"When they have answered there, {repeat(parked)}.",
+def with_link(parked: ParkedCall, url: str, is_tied_to_session: bool) -> Response:
+    caveat = (
+        " If that brings a different link, this client opens a new session for each call, "
+        "and needs a token to be known again."
+    )
+    return _waiting_for(
+        parked,
+        f". Show the user this link, and do not open it yourself:\n\n{url}\n\n"
+        f"When they have answered there, {repeat(parked)}.{caveat * is_tied_to_session}",
     )
 
 
-def in_browser(parked: ParkedCall) -> Response:
-    where = "is open in their browser"
-    if not parked.has_tab:
-        where = "will open in their browser once they have answered the earlier ones"
-    return waiting(
-        parked.method,
-        f"The {subject(parked)} has not finished: it waits for the user to answer {_which(parked)} "
-        f"that {where}. "
-        f"Tell the user so, and {repeat(parked)}.",
-    )
+def in_browser(parked: ParkedCall, has_tab: bool) -> Response:
+    if not has_tab:
+        where = "that will open in their browser once they have answered the earlier ones"
+    elif has_terminal() and not has_browser():
+        where = "whose link is in the terminal where eragate runs"
+    else:
+        where = "that was opened in their browser"
+    return _waiting_for(parked, f" {where}. Tell the user so, and {repeat(parked)}.")
+
+
+def in_app(parked: ParkedCall) -> Response:
+    show = f'call {QUESTION_TOOL} with the id "{parked.id}"'
+    if parked.is_handed_over:
+        return _waiting_for(
+            parked, f". If they cannot see it, {show}. When they have answered, {repeat(parked)}."
+        )
+    return _waiting_for(parked, f". To show it to them, {show}. Then {repeat(parked)}.")
+
+
+def with_tools(response: Response, definitions: Sequence[Raw]) -> Response:
+    """Add tools to the last page of `tools/list`. The list depends on the client, so is private."""
+    if response.result is None:
+        return response
+    result = response.result | fields(cacheScope="private")
+    with suppress(RpcError):
+        # Some servers write an empty cursor on their only page.
+        if not next_cursor(result) and (tools := field(result, "tools", list[Raw])) is not None:
+            others = [tool for tool in tools if tool not in definitions]  # The server may be another eragate.
+            result["tools"] = raw([*others, *definitions])
+    return Response(result, None, response.status)
 
 
 def personal(method: str, response: Response) -> Response:
@@ -72,20 +107,37 @@ def for_client(parked: ParkedCall) -> Response:
 
 def why_closed(parked: ParkedCall, has_expired: bool = False) -> str:
     """Why a waiting call gets no answer: its question has ended, or an identical call collected it."""
-    if has_expired or parked.stage == "withdrawn":
-        how = "expired" if has_expired else "was withdrawn"
-        return f"The {subject(parked)} has not finished: its question {how}. To ask anew, {repeat(parked)}."
     if parked.stage == "no_browser":
         return (
             f"The {subject(parked)} has a question for the user, and {NO_BROWSER}. "
             "Set the variable BROWSER for eragate, or start it with --ask link."
         )
-    return (
-        f"An identical call to the {subject(parked)} took the user's answer, and has the result. "
-        "This one did nothing. Do not repeat it unless the user wants it done twice."
+    if parked.stage in ("collected", "finished"):
+        how = {"done": "has the result", "failed": "failed", "unknown": "its outcome is unknown"}
+        return (
+            f"An identical call to the {subject(parked)} took the user's answer, "
+            f"and {how.get(parked.outcome or '', 'may still be running')}. "
+            "This one did nothing. Do not repeat it unless the user wants it done twice."
+        )
+    ended = f"its question {'expired' if has_expired else 'was withdrawn'}"
+    advice = f"To ask anew, {repeat(parked)}."
+    if parked.sent:
+        advice = "It may have acted on the earlier answers, so check with the user before you repeat it."
+    return f"The {subject(parked)} has not finished: {ended}. {advice}"
+
+
+def no_such_question() -> Response:
+    return stopped(
+        "tools/call",
+        "No question has that id. It may have expired, or ended with the session of a client that sends no "
+        "token. If it was answered, its tool may have run: check with the user before you repeat the call.",
     )
 
 
-def _which(parked: ParkedCall) -> str:
+def _waiting_for(parked: ParkedCall, rest: str) -> Response:
     """Later questions are numbered, or they would read as if the earlier answer had been lost."""
-    return "a question" if parked.number == 1 else f"a further question (number {parked.number})"
+    which = "a question" if parked.number == 1 else f"a further question (number {parked.number})"
+    return waiting(
+        parked.method,
+        f"The {subject(parked)} has not finished: it waits for the user to answer {which}{rest}",
+    )

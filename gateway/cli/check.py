@@ -13,6 +13,7 @@ from gateway.app.inspection import CheckReport, Inspection
 from gateway.app.mounts.members import Member
 from gateway.app.mounts.server import Server
 from gateway.app.several_processes import check_sharing
+from gateway.ask.wrapper import how_people_are_asked
 from gateway.cli import flags
 from gateway.front.auth.privacy import refuse_lending
 from gateway.front.auth.sites import MCP_PATH, mount_path, public_base
@@ -171,6 +172,8 @@ def _report_settings(served: Served, report: CheckReport) -> None:
     report.line(f"valid; auth.mode is {settings.auth.mode}")
     if settings.auth.mode == "jwt":
         report.line("The issuer is not contacted here. A running gateway reads its keys at the first token.")
+    for line in how_people_are_asked(settings):
+        report.line(line)
     for warning in served.warnings:
         report.warning(warning)
     for name, reason in served.failed.items():

@@ -24,7 +24,7 @@ server_command = click.argument("server_command", metavar="[-- COMMAND...]", nar
 ask = click.option(
     "--ask",
     type=click.Choice(get_args(AskMode)),
-    help="How a server's question reaches the person when the client has no forms.",
+    help="How a server's question reaches the person when the client has no forms.  [default: auto]",
 )
 trace = click.option(
     "--trace", metavar="FILE", help="Write both wires there, arguments too. - is standard error."

@@ -11,6 +11,7 @@ from gateway.app.adapter import installed
 from gateway.app.event_loop import STOP_SIGNALS, first_of, run, signals, until_stop_signal
 from gateway.app.gateway import Gateway
 from gateway.app.supervisor import Supervisor
+from gateway.ask.wrapper import how_people_are_asked
 from gateway.cli import flags
 from gateway.front.auth.sites import MCP_PATH, mount_path
 from gateway.settings.loading import upstream_flags
@@ -74,6 +75,8 @@ async def serve(served: Served, read_again: Callable[[], Served]) -> None:
         if gateway.admin_url:
             log.info("admin on %s", gateway.admin_url)
         mounts = list(settings.mounts())
+        for line in how_people_are_asked(settings):
+            log.info("%s", line)
         _announce(gateway, mounts)
         while await received.get() not in STOP_SIGNALS:
             try:

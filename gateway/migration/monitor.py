@@ -181,7 +181,7 @@ class Monitor:
             return sample.seconds >= self._hang_seconds(sample.subject, side)
         if sample.ending == "incapable":
             sample.ending = "refused"
-            return not self._settings.ask.is_on
+            return self._settings.ask.mode in ("auto", "off")
         if sample.ending == "refused" and not self._is_offered(sample.subject):
             sample.subject = UNKNOWN
         return True

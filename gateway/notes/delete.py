@@ -20,7 +20,7 @@ from gateway.protocol.jsonrpc import field, required
 
 QUESTION = "delete_choice"
 PHASE = "confirm_delete"
-PREVIEW_CHARACTERS = 40
+PREVIEW_CHARACTERS = 100
 
 
 class DeleteArguments(WorkspaceArguments):
@@ -50,11 +50,11 @@ def _matches(call: NotesCall, arguments: DeleteArguments, among: list[str] | Non
 
 def _ask(notes: list[Note], signed: str) -> Result:
     ids = [note.id for note in notes]
-    previews = ", ".join(f"{note.id} begins {note.body[:PREVIEW_CHARACTERS]!r}" for note in notes)
+    titles = [f"{_preview(note)} ({note.id})" for note in notes]
     form = {
         "type": "object",
         "properties": {
-            "note_id": {"type": "string", "title": "Note", "description": previews, "enum": ids},
+            "note_id": {"type": "string", "title": "Note", "enum": ids, "enumNames": titles},
             "confirm": {"type": "boolean", "title": "Delete it for good"},
         },
         "required": ["note_id", "confirm"],
@@ -62,6 +62,11 @@ def _ask(notes: list[Note], signed: str) -> Result:
     message = f'Which note titled "{notes[0].title}" should be deleted?'
     params = {"mode": "form", "message": message, "requestedSchema": form}
     return ask(QUESTION, "elicitation/create", params) | {"requestState": signed}
+
+
+def _preview(note: Note) -> str:
+    text = " ".join(note.body.split()) or "Empty"
+    return text if len(text) <= PREVIEW_CHARACTERS else text[:PREVIEW_CHARACTERS] + "…"
 
 
 def _finish(call: NotesCall, arguments: DeleteArguments, signed: str) -> Result:

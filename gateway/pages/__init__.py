@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'unsafe-inline'; img-src data:; "
+        "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-src 'self'; "
         "base-uri 'none'; form-action 'self'; frame-ancestors 'none'"
     ),
     # With no-referrer, browsers would post our own forms with `Origin: null`.
@@ -22,9 +22,16 @@ HEADERS = {
 
 
 def render(template: str, status: int = 200, /, **values: object) -> web.Response:
+    return respond(html_of(template, **values), status)
+
+
+def html_of(template: str, /, **values: object) -> str:
     """`template` is a path below `gateway/`. It extends pages/base.html or pages/card.html."""
-    text = _environment().get_template(template).render(values)
-    return web.Response(text=text, status=status, content_type="text/html", headers=HEADERS)
+    return _environment().get_template(template).render(values)
+
+
+def respond(html: str, status: int = 200) -> web.Response:
+    return web.Response(text=html, status=status, content_type="text/html", headers=HEADERS)
 
 
 @cache

@@ -112,7 +112,7 @@ HeaderName = Annotated[str, Field(pattern=f"^{HEADER_NAME.pattern}$")]
 SecretVariable = Annotated[str, AfterValidator(SECRETS.note_variable)]
 """Naming a variable withholds it from children, before its server is opened and after it is gone."""
 
-AskMode = Literal["off", "browser", "link", "chat"]
+AskMode = Literal["auto", "browser", "link", "app", "chat", "off"]
 
 
 class Section(BaseModel):
@@ -328,15 +328,11 @@ class Notes(Section):
 
 
 class AskSettings(Section):
-    mode: AskMode | None = None
-    """How questions reach the person. Unset, each command has its own default."""
+    mode: AskMode = "auto"
     tools: tuple[str, ...] = ("*",)
     hold_seconds: NonNegativeFloat = 25
     always: bool = True
-
-    @property
-    def is_on(self) -> bool:
-        return self.mode not in (None, "off")
+    principal_header: str | None = None
 
 
 class Limits(Section):
@@ -463,6 +459,10 @@ class Settings(Section):
     def client_listeners(self) -> dict[str, Address]:
         """The addresses on which clients are served, by their keys."""
         return {"listen": self.listen}
+
+    def mask_for(self, client_name: str) -> tuple[str, ...]:
+        """The capabilities that this client is taken not to have."""
+        return ()
 
     @model_validator(mode="after")
     def _upstreams_fit(self) -> Self:

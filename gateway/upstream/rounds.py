@@ -16,6 +16,9 @@ from gateway.upstream.seam import Challenge, OutcomeUnknown, UpstreamFault
 RETRY_PAUSES = Backoff(0.05, 1)
 """Between rounds that leave the client nothing to answer."""
 
+HELD_PREFIX = "eragate-lift."
+"""Begins a `requestState` that stands for a call which a gateway holds open at an old server."""
+
 Send = Callable[[str, Fields], Awaitable[Response]]
 """Sends a method and its params to the call's server, with the caller's newest credentials."""
 
@@ -39,6 +42,10 @@ class Paused(Struct):
 
 class EndlessRetries(Exception):
     """The server asks for one retry after another, and for no input."""
+
+
+def holds_call_open(state: Raw | None) -> bool:
+    return state is not None and bytes(state).startswith(f'"{HELD_PREFIX}'.encode())
 
 
 async def _unheard(task: Task) -> None:

@@ -123,7 +123,7 @@ async def test_forwarded_headers_keep_apart_the_questions_and_sessions_behind_on
         connect(gateway.url, capabilities={}, headers=user("first")) as first,
         connect(gateway.url, capabilities={}, headers=user("second")) as second,
     ):
-        await submit(link := await link_of(first), f0="Ada")
+        await submit(link := await link_of(first), token="the-key", f0="Ada")
         assert await link_of(second) != link and not answers_at(new)
         assert (await first.call("act").result())["content"][0]["text"] == "done"
         for other in ("second", None):

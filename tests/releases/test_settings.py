@@ -8,7 +8,7 @@ import tomllib
 from tests.releases.builds import TODAY
 from tests.support.scripted import ScriptedServer, tool
 
-ANNOUNCED = {("[ask]", "always"): (False, True)}
+ANNOUNCED = {("[ask]", "always"): (False, True), ("[ask]", "mode"): ("unset", "auto")}
 """The defaults that have changed on purpose, each with an upgrade step."""
 NO_DEFAULT = ("unset", "required")
 

@@ -76,7 +76,7 @@ class MountBackends:
         return server is not None and await vouch_for(caller, [(server, side.is_relayed)])
 
     def session_ended(self, caller: Caller) -> None:
-        if self.settings.ask.is_on:
+        if self.settings.ask.mode != "off":
             self._mount.process.questions.withdraw(caller)
 
     def sessions_on(self, server: Server) -> list[Usage]:
@@ -101,7 +101,7 @@ class MountBackends:
         mount, settings, old = self._mount, self.settings, server.old
         is_removed = all(member.server is not server for member in mount.members.values())
         if not (side.is_relayed and isinstance(old, LegacyServer)):
-            upstream = mount.upstream_of(side.upstream, server)
+            upstream = mount.upstream_of(server)
             modern = ModernSide(server.stack, upstream, self._policy, settings.ask)
             return Translate(str(side), modern, server.usage, settings, is_removed)
         return Relay(

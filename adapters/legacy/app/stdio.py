@@ -1,6 +1,7 @@
 """LEGACY: the life of `eragate stdio`: one client, until its input ends or a signal comes."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from typing import Self
@@ -15,7 +16,7 @@ from adapters.legacy.transports.connection import ClientConnection
 from adapters.legacy.transports.stdio import serve_stdio
 from gateway.app.core import Core
 from gateway.app.event_loop import first_of, signals
-from gateway.ask.browser import default_mode
+from gateway.ask.wrapper import how_people_are_asked, needs_page
 from gateway.background import BackgroundTasks
 from gateway.front.auth.gate import Gate
 from gateway.front.entrance import fixed_entrance
@@ -23,8 +24,10 @@ from gateway.front.http import Refusal
 from gateway.front.lines import StandardStreams
 from gateway.front.server import Front
 from gateway.login.upstreams import for_one_person, sign_in_of
-from gateway.settings.models import Address, AskSettings, CannotRun
+from gateway.settings.models import Address, CannotRun
 from gateway.upstream.child import hurry_children
+
+log = logging.getLogger("eragate")
 
 
 class Host:
@@ -80,7 +83,9 @@ async def serve_one_client(
         Core(settings, lambda: pages.url, is_shared=False) as core,
         AsyncExitStack() as opened,
     ):
-        if settings.ask.mode in ("browser", "link") or (core.notes and settings.notes.export_folder):
+        for line in how_people_are_asked(settings, is_stdio=True):
+            log.info("%s", line)
+        if needs_page(settings) or (core.notes and settings.notes.export_folder):
             pages.add_pages(core.pages())
             opened.push_async_callback(pages.close)
             await pages.start()
@@ -119,11 +124,4 @@ def _for_one_client(settings: LegacySettings, headers: dict[str, str]) -> Legacy
     http = settings.http.model_copy(update={"tls_cert_file": None, "tls_key_file": None})
     auth = settings.auth.model_copy(update={"task_key_env": None})
     changed = {"upstreams": upstreams, "servers": {}, "store": None, "http": http, "auth": auth}
-    return settings.model_copy(update={**changed, "ask": _ask_for_one_client(settings)})
-
-
-def _ask_for_one_client(settings: LegacySettings) -> AskSettings:
-    """`[ask]` with the default mode of `eragate stdio`. Settings that mask elicitation get no default."""
-    if settings.ask.mode or any("elicitation" in each.mask for each in settings.clients):
-        return settings.ask
-    return settings.ask.model_copy(update={"mode": default_mode()})
+    return settings.model_copy(update=changed)

@@ -13,9 +13,10 @@ from gateway.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, fields
 from gateway.protocol.rounds import fingerprint
 from gateway.quota import Hold
+from gateway.upstream.rounds import HELD_PREFIX
 from gateway.upstream.seam import Caller, Notify, NotSent, OutcomeUnknown, Request, UpstreamFault
 
-HANDLE_PREFIX = "eragate-lift."
+HANDLE_PREFIX = HELD_PREFIX
 GATHER_SECONDS = 0.01
 """Questions that a server sends together come within this time, and share a round."""
 

@@ -8,6 +8,7 @@ from adapters.legacy.reshape.questions import CannotAsk, translate
 from adapters.legacy.reshape.roots import Root, RootsPolicy
 from adapters.legacy.sessions.envelope import envelope_of
 from adapters.legacy.sessions.session import Session
+from gateway.ask.wrapper import AskingUpstream
 from gateway.protocol.envelope import LOG_LEVEL
 from gateway.protocol.jsonrpc import (
     Fields,
@@ -20,7 +21,7 @@ from gateway.protocol.jsonrpc import (
 )
 from gateway.protocol.rounds import ELICIT, ROOTS, why_too_large
 from gateway.settings.models import AskSettings
-from gateway.upstream.seam import Challenge, Request, Sending, Upstream
+from gateway.upstream.seam import Challenge, Request, Sending
 from gateway.upstream.stack import Stack
 
 _INSTANT_SECONDS = 0.2
@@ -31,8 +32,8 @@ class ModernSide(NamedTuple):
     """A modern server as one mount's legacy sessions reach it."""
 
     stack: Stack
-    upstream: Upstream
-    """Where requests go: the stack, inside `ask` if that is on."""
+    upstream: AskingUpstream
+    """Where requests go: the stack, inside `ask`."""
     policy: RootsPolicy
     ask: AskSettings
 

@@ -3,6 +3,7 @@
 import asyncio
 from time import monotonic
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from adapters.legacy.calls.record import Answer, NeedsAnswers, Prompt, Unanswered
@@ -13,7 +14,7 @@ from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Response, encode_notification, fields
 from gateway.protocol.rounds import Task
 from gateway.upstream.rounds import RETRY_PAUSES, EndlessRetries, Paused, advance
-from gateway.upstream.seam import UpstreamFault
+from gateway.upstream.seam import Request, UpstreamFault
 
 SETTLED_SECONDS = 5.0
 """A server that keeps to one new URL for this long is not minting fresh links: it means another page."""
@@ -53,6 +54,7 @@ async def _until_question(exchange: Exchange, answers: list[Answer]) -> Response
     async def heard(task: Task) -> None:
         if work.step != "task":  # Then the links were opened before the task began.
             await links.complete_all()
+        await _report_progress(exchange, task)
 
     while True:
         responses = exchange.input_responses(answers)
@@ -65,6 +67,9 @@ async def _until_question(exchange: Exchange, answers: list[Answer]) -> Response
         if not isinstance(outcome, Paused):
             await links.complete_all()
             return outcome
+        if work.task_id is not None and await _park_task(exchange, outcome):
+            answers = []
+            continue
         prompts = _prompts(exchange, outcome)
         answers = [Answer(prompt, _ACCEPT) for prompt in await links.accepted_among(prompts)]
         answered = {answer.prompt.key for answer in answers}
@@ -78,12 +83,29 @@ async def _until_question(exchange: Exchange, answers: list[Answer]) -> Response
         await asyncio.sleep(RETRY_PAUSES.seconds(retries := retries + 1))
 
 
+async def _report_progress(exchange: Exchange, task: Task) -> None:
+    """A client may give up on a call that reports none, however healthy the task is."""
+    work = exchange.work
+    if work.progress:
+        work.progress, params = work.progress.ticked()
+        if task.message and "progress_message" in exchange.session.features:
+            params |= fields(message=task.message)
+        await exchange.call.emit_progress(encode_notification("notifications/progress", params))
+
+
+async def _park_task(exchange: Exchange, paused: Paused) -> bool:
+    """Leave the task to `ask`, if that takes its questions. The call, sent again, then finds it there."""
+    work, call = exchange.work, exchange.call
+    request = Request(call.method, work.params, exchange.meta, call.caller)
+    if is_parked := await exchange.side.upstream.park_task(request, work, paused.requests):
+        work.task_id, work.task_keys, work.state = None, (), UNSET
+    return is_parked
+
+
 def _prompts(exchange: Exchange, paused: Paused) -> list[Prompt]:
     try:
         return exchange.prompts(paused.requests)
     except Unanswered as problem:
-        if exchange.work.task_id is not None:
-            raise
         advice = advice_on_round(exchange.side.ask, exchange.meta, paused.requests)
         raise Unanswered(problem.cause.words, problem.cause.remedy, problem.cause.quoted + advice) from None
 

@@ -14,7 +14,7 @@ from gateway.app.mounts.members import Member, is_proved, open_members
 from gateway.app.mounts.routed_listens import RoutedListen, RoutedListens
 from gateway.app.mounts.server import Process, Server
 from gateway.app.mounts.sides import SideOfState, Sides, place
-from gateway.ask.wrapper import with_asking
+from gateway.ask.wrapper import AskingUpstream
 from gateway.front.modern import NOT_SERVED, Choice
 from gateway.front.tool_filter import FilteredUpstream
 from gateway.login.upstreams import announce_shared
@@ -108,13 +108,13 @@ class Mount:
     def snapshot(self) -> dict[str, Any]:
         return self.sides.monitor.snapshot([name for name, it in self.members.items() if it.era is None])
 
-    def upstream_of(self, name: str, server: Server, upstream: Upstream | None = None) -> Upstream:
+    def upstream_of(self, server: Server, upstream: Upstream | None = None) -> AskingUpstream:
         """A server behind the mount's tool filter and `ask`."""
-        shown = self.name or (server.url and URL(server.url).host) or name
+        shown = self.name or (server.url and URL(server.url).host) or ""
         upstream = upstream or server.stack
         if not self.settings.tools.admits_all:
             upstream = FilteredUpstream(upstream, self.settings.tools)
-        return with_asking(upstream, self.process.questions, self.settings.ask, shown)
+        return AskingUpstream(upstream, self.process.questions, self.settings, shown)
 
     def _open_ways(self) -> dict[str, ModernWay]:
         """How modern clients reach each member, by its name."""
@@ -125,7 +125,7 @@ class Mount:
             if legacy and modern and legacy.is_lifted and (lifted := legacy.server.lifted):
                 upstream = SideOfState(lifted.issued, upstream, lifted, modern.server.stack)
             listened_to = server.lifted if server.lifted and member.is_lifted else server
-            upstream = self.upstream_of(name, server, upstream)
+            upstream = self.upstream_of(server, upstream)
             ways[name] = ModernWay(server.usage, listened_to, upstream, self.settings.ask)
         return ways
 

@@ -59,7 +59,7 @@ class Sites:
         # lru_cache keeps no exceptions, so refused values cannot crowd out the good ones.
         self._check_host = lru_cache(REMEMBERED_VERDICTS)(self._judge_host)
         self.check_origin = lru_cache(REMEMBERED_VERDICTS)(self._judge_origin)
-        self._trusts = lru_cache(REMEMBERED_VERDICTS)(self._judge_peer)
+        self.trusts = lru_cache(REMEMBERED_VERDICTS)(self._judge_peer)
 
     def host(self, headers: Mapping[str, str], peer: str | None) -> str:
         """The host that the client asked for. Raises `Refusal` unless it is allowed."""
@@ -75,17 +75,17 @@ class Sites:
 
     def client_address(self, headers: Mapping[str, str], peer: str | None) -> str:
         """The nearest hop that is no trusted proxy. What lies beyond that is the client's own claim."""
-        if self._proxies and self._trusts(peer):
+        if self._proxies and self.trusts(peer):
             lines = [value for name, value in headers.items() if name.lower() == "x-forwarded-for"]
             for hop in reversed(",".join(lines).rsplit(",", MOST_HOPS)[-MOST_HOPS:]):
                 if (address := _as_address(_without_port(hop.strip()))) is None:
                     break
-                if not self._trusts(peer := str(address)):
+                if not self.trusts(peer := str(address)):
                     break
         return _subscriber(peer)
 
     def _forwarded(self, name: str, headers: Mapping[str, str], peer: str | None) -> str:
-        return headers.get(name, "").partition(",")[0].strip() if self._trusts(peer) else ""
+        return headers.get(name, "").partition(",")[0].strip() if self.trusts(peer) else ""
 
     def _judge_peer(self, peer: str | None) -> bool:
         address = _as_address(peer or "")

@@ -160,3 +160,17 @@ async def test_a_task_is_polled_no_faster_than_asked_even_after_a_failure(monkey
         (await server.next("tasks/get")).error(-32603, status=429)
         (await server.next("tasks/get")).result(task("completed", result=text("done")))
         assert (await call.result(), pauses[1:]) == (text("done"), [120, 120])
+
+
+async def test_each_poll_is_progress_with_the_tasks_message():
+    async with with_tasks() as (client, server):
+        call = client.call("work", meta={"progressToken": "p"})
+        (await server.next("tools/call")).result(task("working"), resultType="task")
+        heard = [(await call.next("notifications/progress"))["params"]]
+        for _ in range(2):
+            (await server.next("tasks/get")).result(task("working", statusMessage="Indexing"))
+            heard.append((await call.next("notifications/progress"))["params"])
+        (await server.next("tasks/get")).result(task("completed", result=text("done")))
+        assert await call.result() == text("done")
+        assert [each.get("message") for each in heard] == [None, "Indexing", "Indexing"]
+        assert heard[0]["progress"] < heard[1]["progress"] < heard[2]["progress"]

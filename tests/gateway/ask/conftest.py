@@ -11,6 +11,12 @@ from tests.support.scripted import ScriptedServer, tool
 from tests.support.upstreams import open_server
 
 
+@pytest.fixture(autouse=True)
+def _tokens(monkeypatch):
+    monkeypatch.setenv("ALICES_TOKEN", "alices-own-token")
+    monkeypatch.setenv("BOBS_TOKEN", "bobs-own-token")
+
+
 @pytest.fixture
 async def closers():
     async with AsyncExitStack() as closers:

@@ -10,10 +10,11 @@ from yarl import URL
 
 from gateway.ask.open_questions import OpenQuestions
 from gateway.ask.page import page_routes
-from gateway.ask.wrapper import with_asking
+from gateway.ask.wrapper import AskingUpstream
+from gateway.front.entrance import Entrance
 from gateway.protocol.envelope import CLIENT_CAPABILITIES, envelope
 from gateway.protocol.jsonrpc import Response, fields
-from gateway.settings.models import AskSettings, Limits, Settings
+from gateway.settings.models import Limits, Settings
 from gateway.store.opening import open_store
 from gateway.upstream.seam import Caller, Request, ignore
 from tests.gateway.upstream.calls import plain
@@ -21,6 +22,8 @@ from tests.gateway.upstream.calls import plain
 SESSION = Caller(session="one")
 BOTH = {"form": {}, "url": {}}
 FORMS = {"elicitation": {"form": {}}}
+APPS = {"extensions": {"io.modelcontextprotocol/ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}}
+TOKENS = {"auth": {"mode": "tokens", "tokens_env": {"alice": "ALICES_TOKEN", "bob": "BOBS_TOKEN"}}}
 TPS = {"workspaceUri": "file:///work/notes", "title": "TPS report"}
 
 
@@ -40,11 +43,12 @@ class Replica:
     def __init__(self, location, limits):
         self.limits = Limits(store_seconds=30, **limits)
         self.store = open_store(Settings(store=location), lambda: self.limits)
-        self.questions = OpenQuestions(self.store, lambda: self.limits, lambda: self.url)
+        self.questions = OpenQuestions(self.store, lambda: self.entrance, lambda: self.url)
         app = web.Application()
         app.add_routes(page_routes(self.questions))
         self._pages = TestServer(app)
         self._is_open = True
+        self.entrance = None
 
     async def start(self):
         await self.store.start(Deaf())
@@ -58,13 +62,16 @@ class Replica:
             await self.questions.close()
             await self.store.close()
 
-    def serve(self, server, mode="link", name="notes", **settings):
-        settings = AskSettings(**{"mode": mode, "hold_seconds": 0, **settings})
+    def serve(self, server, mode="link", name="notes", top=(), **ask):
+        """`top` has settings outside `[ask]`."""
+        ask = {"mode": mode, "hold_seconds": 0, **ask}
+        settings = Settings(ask=ask, limits=self.limits, **dict(top))
+        self.entrance = Entrance(settings, self.entrance)
         self.server = server
-        self.upstream = with_asking(server, self.questions, settings, name)
+        self.upstream = AskingUpstream(server, self.questions, settings, name)
 
-    def send(self, method, caller=SESSION, can=None, **params):
-        request = Request(method, fields(**params), envelope(can or {}), caller)
+    def send(self, method, caller=SESSION, can=None, client=None, **params):
+        request = Request(method, fields(**params), envelope(can or {}, client and {"name": client}), caller)
         return asyncio.create_task(self.upstream.send(request, ignore))
 
     def call(self, name="act", arguments=None, **options):
@@ -105,12 +112,16 @@ async def view(url):
         return await response.text()
 
 
-async def submit(url, action="accept", number=1, **inputs):
-    """Post as the page's form does, without following the redirect. Gives the status."""
+async def submit(url, action="accept", number=1, token=None, **inputs):
+    """Post as the page's form does, after signing in with any `token`. Gives the status."""
     options = {"headers": {"Origin": str(URL(url).origin())}, "allow_redirects": False}
-    form = {"action": action, "number": number, **inputs}
-    async with aiohttp.request("POST", url, data=form, **options) as response:
-        return response.status
+    async with aiohttp.ClientSession(cookie_jar=aiohttp.CookieJar(unsafe=True)) as browser:
+        if token:
+            await browser.post(url, data={"token": token}, **options)
+        async with browser.post(
+            url, data={"action": action, "number": number, **inputs}, **options
+        ) as response:
+            return response.status
 
 
 async def until_shown(url, words):

@@ -1,15 +1,17 @@
 """The mode `browser`, with a script as the browser."""
 
+import asyncio
 import os
 import sys
 
 import pytest
 
-from gateway.ask.browser import default_mode, open_in_browser
+from gateway.ask.browser import has_browser, open_in_browser
 from gateway.telemetry.causes import cause_of
 from gateway.telemetry.report import waits_for_answer
 from tests.gateway.ask.rig import asks, said, submit, until_shown, view
 from tests.gateway.upstream.calls import until
+from tests.support.browser import page
 from tests.support.scripted import form
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="would open the desktop's own browser")
@@ -54,11 +56,14 @@ async def test_one_call_opens_the_page_waits_and_finishes(replica, opened, capfd
     assert "noise" not in "".join(capfd.readouterr())
 
 
-async def test_a_question_has_one_tab_three_are_open_at_most_and_no_result_has_the_link(replica, opened):
+async def test_a_question_has_one_tab_three_are_open_at_most_and_no_result_has_the_link(
+    replica, opened, monkeypatch
+):
+    monkeypatch.setattr("gateway.ask.open_questions.LAUNCH_SECONDS", 600)
     gateway = await replica(mode="browser")
     results = [await gateway.call(arguments={"n": n}) for n in (0, 0, 1, 2, 3)]
     await opened.next(3)
-    assert ["is open in their browser" in said(each) for each in results] == [True] * 4 + [False]
+    assert ["was opened in their browser" in said(each) for each in results] == [True] * 4 + [False]
     assert all(map(waits_for_answer, results))
     assert not any(url[-32:] in said(each) for each in results for url in opened.urls)
     await submit(opened.urls[0], "cancel")
@@ -73,13 +78,41 @@ async def test_the_next_round_gets_a_tab_only_if_the_first_was_closed(replica, s
     gateway = await replica(mode="browser")
     await gateway.call()
     await submit(url := await opened.next(), f0="Ada")
-    assert "is open in their browser" in said(await gateway.call())
+    assert "was opened in their browser" in said(await gateway.call())
     assert "Question 2 of 2" in await view(url)
     await submit(url, number=2, f0="Ada")
     monkeypatch.setattr("gateway.ask.open_questions.WATCHED_SECONDS", 0)
     await gateway.call()
     await opened.next(2)
     assert opened.urls == [url, url]
+
+
+async def test_a_closed_tab_is_opened_again_and_an_open_one_is_not(replica, opened, monkeypatch):
+    monkeypatch.setattr("gateway.ask.open_questions.WATCHED_SECONDS", 600)
+    gateway = await replica(mode="browser")
+    await gateway.call()
+    async with page(java_script_enabled=False) as tab:
+        await tab.goto(url := await opened.next())
+        await tab.wait_for_event("response", lambda response: response.url == f"{url}?open")
+        await gateway.call()
+    monkeypatch.setattr("gateway.ask.open_questions.WATCHED_SECONDS", 0)
+    await gateway.call()
+    await opened.next(2)
+    assert opened.urls == [url, url]
+
+
+async def test_a_process_that_ends_with_its_client_first_serves_the_last_page(replica, opened, monkeypatch):
+    for name in ("WATCHED_SECONDS", "LAST_PAGE_SECONDS"):
+        monkeypatch.setattr(f"gateway.ask.open_questions.{name}", 600)
+    gateway = await replica(mode="browser", hold_seconds=60)
+    gateway.questions._ends_with_client = True
+    call = gateway.call()
+    await submit(url := await opened.next(), f0="Ada")
+    while not (await gateway.questions.parking.get(url[-32:])).has_ended:
+        await asyncio.sleep(0.01)
+    assert not call.done()
+    assert "your client has the outcome" in await view(url)
+    assert said(await call) == "done"
 
 
 async def test_cancelling_the_call_withdraws_its_question(replica, opened):
@@ -112,16 +145,16 @@ async def test_a_text_browser_is_never_started(opened, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "value", "mode"),
+    ("name", "value", "is_found"),
     [
-        ("BROWSER", "firefox", "browser"),
-        ("BROWSER", "", "off"),
-        ("BROWSER", "/usr/bin/lynx", "off"),
-        ("DISPLAY", ":0", "browser"),
-        ("WAYLAND_DISPLAY", "wayland-0", "browser"),
+        ("BROWSER", "firefox", True),
+        ("BROWSER", "", False),
+        ("BROWSER", "/usr/bin/lynx", False),
+        ("DISPLAY", ":0", True),
+        ("WAYLAND_DISPLAY", "wayland-0", True),
     ],
 )
-def test_the_default_needs_a_desktop_or_a_browser(monkeypatch, name, value, mode):
+def test_a_tab_needs_a_desktop_or_a_browser(monkeypatch, name, value, is_found):
     monkeypatch.delenv("BROWSER")
     monkeypatch.setenv(name, value)
-    assert default_mode() == mode
+    assert has_browser() == is_found

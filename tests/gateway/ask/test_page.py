@@ -1,11 +1,12 @@
 """The page, in Chromium and over plain HTTP. With ASK_SCREENSHOT=FILE set, it takes the manual's picture."""
 
+import asyncio
 import os
 
 import aiohttp
 import pytest
 
-from tests.gateway.ask.rig import TPS, answers_at, asks, link_in, said, submit, view
+from tests.gateway.ask.rig import TPS, answers_at, asks, link_in, said, submit, until_shown, view
 from tests.gateway.upstream.calls import ALICE
 from tests.support.browser import page
 from tests.support.scripted import form, link, text
@@ -55,7 +56,7 @@ async def test_a_person_deletes_a_note_by_keyboard_without_scripts(replica, note
     async with page(java_script_enabled=False, viewport={"width": 720, "height": 670}) as tab:
         await tab.goto(url)
         assert "file:///work/notes" in await tab.inner_text("dl")
-        for key in ("Tab", "Tab", "Space", "Tab", "Space", "Tab"):
+        for key in ("Tab", "Space", "Tab", "Space", "Tab"):
             await tab.keyboard.press(key)
         if picture := os.environ.get("ASK_SCREENSHOT"):
             await tab.screenshot(path=picture, full_page=True)
@@ -80,7 +81,7 @@ async def test_every_kind_of_field_is_shown_checked_kept_and_sent(asked, server)
         await tab.get_by_role("button", name="Accept").click()
 
         await tab.get_by_role("alert").wait_for()
-        assert await tab.locator(".field:has(.problem) > :first-child bdi").all_inner_texts() == [
+        assert await tab.locator(".field:has(.problem) > :first-child .title").all_inner_texts() == [
             "Email",
             "Count",
             "Extras",
@@ -179,6 +180,19 @@ async def test_only_a_web_address_is_a_link_and_its_true_host_is_named(asked, ta
         ({"type": ["number", "null"]}, "1e3", 1000),
         ({"type": "string", "default": "x"}, "", ""),
         ({"type": "string", "format": "date-time"}, "2026-07-28T14:30", "2026-07-28T14:30:00Z"),
+        ({"type": "number"}, "12,5", 12.5),
+        ({"type": "number"}, "0,125", 0.125),
+        ({"type": "number"}, "\u0661\u0662\u066b\u0665", 12.5),
+        ({"type": "integer"}, "\u2212\uff14\uff12", -42),
+        ({"type": "boolean"}, "off", False),
+        ({"type": "number"}, "1,234", None),
+        ({"type": "number"}, "1.234,5", None),
+        ({"type": "integer", "default": 0}, "", None),
+        ({"type": "string", "format": "email", "default": "boss@example.com"}, " ", None),
+        ({"enum": ["a", "b"], "default": "a"}, "", None),
+        ({"type": "integer", "exclusiveMinimum": 0}, "0", None),
+        ({"type": "number", "exclusiveMaximum": 1}, "1", None),
+        ({"type": "string", "pattern": "^[A-Z]+$"}, "banana", None),
         ({"type": "integer"}, "3.5", None),
         ({"type": "number"}, "NaN", None),
         ({"type": "number"}, "1e999999999", None),
@@ -215,3 +229,100 @@ async def test_only_a_whole_form_from_the_page_itself_answers(asked):
         assert response.headers["Referrer-Policy"] == "same-origin"
     assert await post(good) == 200
     assert "You declined" in await view(url)
+
+
+async def test_an_enum_by_reference_takes_only_its_options(asked):
+    question = form(fruit={"$ref": "#/$defs/Fruit"})
+    question["params"]["requestedSchema"] |= {"$defs": {"Fruit": {"enum": ["fig"]}}, "required": ["fruit"]}
+    _, url = await asked(question)
+    assert [await submit(url, f0=typed) for typed in ("banana", "0")] == [422, 303]
+
+
+async def test_the_tool_gets_what_a_phone_shows(asked, server):
+    plans = [f"The yearly plan for a team of up to fifty people, paid in {month}" for month in range(1, 9)]
+    question = form(
+        copy={"type": "string", "title": "Copy to", "format": "email", "default": "boss@example.com"},
+        urgent={"type": "boolean", "title": "Urgent"},
+        address={"type": "string", "title": "\u05db\u05ea\u05d5\u05d1\u05ea"},
+        plan={"title": "Plan", "enum": plans},
+    )
+    gateway, url = await asked(question, arguments=(arguments := {"body": "word " * 400 + "the end"}))
+    async with page(viewport={"width": 390, "height": 800}) as tab:
+        await tab.goto(url)
+        await tab.get_by_text("Show all 2007 characters").click()
+        assert await tab.get_by_text("the end").is_visible()
+        assert await tab.locator("[for=f2]").evaluate("it => getComputedStyle(it).direction") == "rtl"
+        await tab.get_by_text(plans[7]).click()
+        await tab.focus("#f2")
+        await tab.keyboard.insert_text("1 Main St\nSpringfield")
+        await tab.get_by_label("Copy to").clear()
+        await tab.get_by_role("button", name="Accept").click()
+        await tab.get_by_text("the tool would use boss@example.com instead").wait_for()
+        assert await tab.evaluate("document.documentElement.scrollWidth") == 390
+        await tab.get_by_label("Copy to").fill("me@example.com")
+        await tab.keyboard.press("Enter")
+        await tab.get_by_text("Your answer is recorded").wait_for()
+    await gateway.call(arguments=arguments)
+    content = {"copy": "me@example.com", "address": "1 Main St\nSpringfield", "plan": plans[7]}
+    assert answers_at(server)[0]["0"]["content"] == content
+
+
+async def test_the_tap_that_brings_a_question_cannot_accept_it(asked):
+    _, url = await asked(form("Ship it?"), form("Pay for it?"))
+    async with page(viewport={"width": 390, "height": 800}, has_touch=True) as tab:
+        await tab.goto(url)
+        await tab.get_by_role("button", name="Accept").tap(trial=True)
+        box = await tab.get_by_role("button", name="Accept").bounding_box()
+        spot = box["x"] + 20, box["y"] + 20
+        # Time stands still for animations, so the second tap is early on any machine.
+        clock = await tab.context.new_cdp_session(tab)
+        await clock.send("Animation.enable")
+        await clock.send("Animation.setPlaybackRate", {"playbackRate": 0})
+        await tab.touchscreen.tap(*spot)
+        await tab.get_by_text("Pay for it?").wait_for()
+        assert await tab.get_by_role("button", name="Accept").bounding_box() == box
+        await tab.touchscreen.tap(*spot)
+        await clock.send("Animation.setPlaybackRate", {"playbackRate": 1})
+        await tab.get_by_role("button", name="Decline").tap()
+        await tab.get_by_role("heading", name="You answered").wait_for()
+        assert await tab.locator(".history b").all_inner_texts() == ["You accepted", "You declined"]
+
+
+async def test_a_second_click_on_the_same_button_is_no_late_answer(asked):
+    _, url = await asked(form(), form("Next?"))
+    assert await asyncio.gather(submit(url, f0="Ada"), submit(url, f0="Ada")) == [303, 303]
+    assert [await submit(url, f0="Ada"), await submit(url, f0="Bo")] == [303, 409]
+    assert "Next?" in await view(url)
+
+
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        (lambda call, retry: retry.result(text("done")), "your client has the outcome"),
+        (lambda call, retry: retry.result(text("no"), isError=True), "The call failed"),
+        (lambda call, retry: retry.error(-32603), "The call failed"),
+        (lambda call, retry: retry.drop(), "The outcome is unknown"),
+        (lambda call, retry: call.cancel(), "The outcome is unknown"),
+    ],
+)
+async def test_the_page_says_how_the_call_ended(asked, server, ending, words):
+    gateway, url = await asked(form())
+    await submit(url, f0="Ada")
+    del server.answers["tools/call"]
+    call, retry = gateway.call(), await server.next("tools/call")
+    assert "no outcome is known yet" in await view(url)
+    ending(call, retry)
+    await asyncio.gather(call, return_exceptions=True)
+    await until_shown(url, words)
+    assert ('class="outcome yes"' in await view(url)) == ("has the outcome" in words)
+
+
+async def test_a_link_that_is_gone_advises_no_repeat(replica):
+    shown = await view(f"{(await replica()).url}ask/{'0' * 32}")
+    assert "the call may have run" in shown and "repeat" not in shown
+
+
+async def test_the_page_names_the_server_as_it_names_itself(asked, server):
+    info = {"name": "crm-server", "title": "Acme CRM", "version": "1"}
+    server.answers["server/discover"]["_meta"] = {"io.modelcontextprotocol/serverInfo": info}
+    assert "<b><bdi>Acme CRM</bdi></b> (<bdi>notes</bdi>) asks" in await view((await asked(form()))[1])

@@ -7,9 +7,10 @@ import pytest
 from yarl import URL
 
 from gateway.ask import record
+from gateway.quota import UNCOUNTED
 from gateway.store.base import SESSION as SESSION_RECORD
 from gateway.telemetry.report import waits_for_answer
-from gateway.upstream.seam import Caller
+from gateway.upstream.seam import Caller, NotSent
 from tests.gateway.ask.rig import SESSION, TPS, answers_at, asks, link_in, said, submit, until_shown, view
 from tests.gateway.upstream.calls import ALICE, BOB, until
 from tests.support.redis import redis_server
@@ -40,7 +41,7 @@ async def test_calls_that_race_at_two_replicas_share_a_question_and_use_it_once(
     for each in replicas:
         each.serve(each.server, hold_seconds=60)
     held = [each.call() for each in replicas[:2]]
-    await until(lambda: all(each.questions.parking.is_awaited(url[5:]) for each in replicas[:2]))
+    await until(lambda: all(url[5:] in each.questions.held for each in replicas[:2]))
     posts = [submit(URL(replicas[2].url).with_path(url), f0=name) for name in ("Ada", "Bo")]
     assert sorted(await asyncio.gather(*posts)) == [303, 409]
     loser, winner = sorted(map(said, await asyncio.gather(*held)))
@@ -88,7 +89,7 @@ async def test_a_question_expires_under_a_held_call(replica, location):
     while waits_for_answer(response := await gateway.call()):
         url = link_in(response)  # The question expired even before this call.
     assert "its question expired" in said(response)
-    assert "This question has expired" in await view(url)
+    assert "This question is no longer here" in await view(url)
     assert await submit(url, f0="Ada") == 404
 
 
@@ -97,7 +98,7 @@ async def test_an_answer_that_nobody_collects_runs_nothing(replica, server, monk
     gateway = await replica()
     url = link_in(await gateway.call())
     await submit(url, f0="Ada")
-    await until_shown(url, "This question has expired")
+    await until_shown(url, "This question is no longer here")
     assert link_in(await gateway.call()) != url
     assert answers_at(server) == []
 
@@ -129,4 +130,29 @@ async def test_neither_an_id_nor_an_answer_is_logged(replica, caplog):
     url = link_in(await gateway.call())
     await submit(url, f0="Ada")
     await gateway.call()
-    assert caplog.messages == ["A person answered accept to a question of 'act'"]
+    assert caplog.messages == ["Someone with the link answered accept to a question of 'act'"]
+
+
+async def test_calls_that_wait_together_all_hear_that_the_server_is_down(replica, server):
+    gateway = await replica(hold_seconds=60)
+    url = link_in(await gateway.call())
+    held = [gateway.call() for _ in range(4)]
+    await until(lambda: gateway.questions.held[url[-32:]] == 4)
+    await server.stop()
+    await submit(url, f0="Ada")
+    assert [type(it) for it in await asyncio.gather(*held, return_exceptions=True)] == [NotSent] * 4
+    assert "Your answer is recorded" in await view(url)
+
+
+@pytest.mark.parametrize("location", ["memory", "sqlite"], indirect=True)
+async def test_an_answer_is_taken_though_another_user_has_filled_the_store(replica, location):
+    gateway = await replica(location=location, limits={"store_bytes": 300_000})
+    alice, bob = (Caller(principal=name, account=UNCOUNTED._replace(name=name)) for name in ("alice", "bob"))
+    url, count = link_in(await gateway.call(caller=alice)), 0
+    while waits_for_answer(
+        response := await gateway.call(arguments={"n": count, "text": "x" * 3000}, caller=bob)
+    ):
+        count += 1
+    assert "store is full" in said(response)
+    assert await submit(url, f0="A" * 8000) == 303
+    assert said(await gateway.call(caller=alice)) == "done"

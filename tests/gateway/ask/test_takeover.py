@@ -65,7 +65,7 @@ async def test_a_held_call_returns_the_result_once_the_person_answers(replica, s
     gateway = await replica(hold_seconds=60)
     url = link_in(await gateway.call())
     held = gateway.call()
-    await until(lambda: gateway.questions.parking.is_awaited(url.rpartition("/")[2]))
+    await until(lambda: url.rpartition("/")[2] in gateway.questions.held)
     await submit(url, f0="Ada")
     assert said(await held) == "done"
     first, retry = server.received("tools/call")
@@ -78,7 +78,7 @@ async def test_a_shutdown_ends_the_hold_and_keeps_the_question(replica, server):
     gateway = await replica(hold_seconds=600)
     url = link_in(await gateway.call())
     held = gateway.call()
-    await until(lambda: gateway.questions.parking.is_awaited(url.rpartition("/")[2]))
+    await until(lambda: url.rpartition("/")[2] in gateway.questions.held)
     gateway.questions.stop_holding()
     assert link_in(await held) == url
 
@@ -238,7 +238,7 @@ async def test_a_prompt_or_a_resource_gets_the_link_in_an_error(replica, server,
         ({"tools": ["other*"]}, SESSION, False),
         ({"tools": ["a?t"]}, SESSION, True),
         ({"mode": "off"}, SESSION, False),
-        ({"mode": None}, SESSION, False),
+        ({"mode": "auto"}, SESSION, False),
     ],
 )
 async def test_who_and_what_is_served(replica, server, settings, caller, is_served):

@@ -17,7 +17,7 @@ async def test_it_asks_first_and_deletes_the_confirmed_note(alice, db):
     asked = await alice.call("notes_delete", TPS)
     form = asked["inputRequests"]["delete_choice"]["params"]["requestedSchema"]
     assert form["properties"]["note_id"]["enum"] == ["note-3", "note-7", "note-14"]
-    assert "note-14 begins 'A stray copy.'" in form["properties"]["note_id"]["description"]
+    assert form["properties"]["note_id"]["enumNames"][2] == "A stray copy. (note-14)"
     assert form["required"] == ["note_id", "confirm"]
     assert ids(db) == SAMPLES
     assert text(await alice.answer_delete(asked["requestState"], accept())) == "Deleted note-14."

@@ -27,7 +27,7 @@ async def confirm_deletion(url):
     """Choose note-14 on the page of `notes_delete`, and accept."""
     async with page() as tab:
         await tab.goto(url)
-        await tab.get_by_label("note-14", exact=True).check()
+        await tab.get_by_label("(note-14)").check()
         await tab.get_by_label("Delete it for good").check()
         # The next page may never load: `eragate stdio` ends with its client, which now has its result.
         async with tab.expect_response(lambda response: response.request.method == "POST") as posted:
