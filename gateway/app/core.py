@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING, Any, Self
@@ -24,7 +23,7 @@ from gateway.store.opening import open_store
 from gateway.telemetry.logs import call_logger
 from gateway.telemetry.refusals import log_refusal
 from gateway.telemetry.report import CallReport, Observer, RefusalReport
-from gateway.telemetry.taps import Tap
+from gateway.telemetry.taps import Tap, wants_spans
 
 if TYPE_CHECKING:
     from gateway.notes import NotesHandler
@@ -192,7 +191,7 @@ def _open_taps(settings: Settings) -> Iterator[Tap]:
         from gateway.compare.recording import Recorder
 
         yield Recorder(settings.record)
-    if _wants_spans():
+    if wants_spans():
         try:
             from gateway.telemetry.spans import Spans
 
@@ -202,12 +201,3 @@ def _open_taps(settings: Settings) -> Iterator[Tap]:
             log.warning(missing_extra("Sending the spans that OTEL_* asks for", "otel"))
         except ValueError as problem:
             raise CannotRun(f"An OTEL_* variable is not valid: {problem}") from None
-
-
-def _wants_spans() -> bool:
-    """Whether the standard variables of OpenTelemetry name somewhere for spans to go."""
-    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
-        return False
-    if exporter := os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower():
-        return "otlp" in map(str.strip, exporter.split(","))
-    return any(map(os.environ.get, ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")))

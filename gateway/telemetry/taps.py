@@ -3,6 +3,7 @@
 A call keeps the taps that there were when it began. With none, it has no `TappedCall`.
 """
 
+import os
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -90,3 +91,12 @@ class Crossing:
 
 running_call: ContextVar[TappedCall | None] = ContextVar("running_call", default=None)
 """The call to which all belongs that this task, or one that it starts, sends to a server."""
+
+
+def wants_spans() -> bool:
+    """Whether the standard variables of OpenTelemetry name somewhere for spans to go."""
+    if os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true":
+        return False
+    if exporter := os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower():
+        return "otlp" in map(str.strip, exporter.split(","))
+    return any(map(os.environ.get, ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")))
