@@ -72,7 +72,7 @@ async def probe_command(open_pipe: OpenPipe, limits: LegacyLimits) -> Era:
         await asyncio.wait(attempts, timeout=HUNG_SECONDS)
         if attempts[0].done() and (era := attempts[0].result()):
             return era
-        attempts.append(asyncio.create_task(_ask_against_clock(link)))
+        attempts.append(asyncio.create_task(_ask_again(link, has_ended=attempts[0].done())))
         failure: UpstreamFault = NotSent(
             "The server answers neither server/discover nor initialize", remedy="command"
         )
@@ -115,14 +115,23 @@ async def _takes_initialize(link: HeldLink, remote: ServerSession) -> bool:
     return response is not None and response.error is None
 
 
-async def _ask_against_clock(link: HeldLink) -> Era:
-    """Time a session, which also finishes any download. Then give a new child twice that long."""
-    began = monotonic()
+async def _ask_again(link: HeldLink, has_ended: bool) -> Era:
+    """A session shows that the command runs, and finishes any download. Then a new child is asked.
+
+    Unless the first child `has_ended`, this one may hang. It gets twice as long as a session that starts
+    beside it, on a machine that is just as busy.
+    """
     await try_session(link, Caller())
-    with suppress(TimeoutError):
-        async with asyncio.timeout(2 * (monotonic() - began) + ANSWER_SECONDS):
-            return await _ask(link) or "legacy"
-    return "legacy"
+    if has_ended:
+        return await _ask(link) or "legacy"
+    began, asking = monotonic(), asyncio.create_task(_ask(link))
+    try:
+        with suppress(UpstreamFault, RpcError):  # The other child may hold a lock.
+            await try_session(link, Caller())
+        await asyncio.wait([asking], timeout=monotonic() - began + ANSWER_SECONDS)
+        return (asking.done() and asking.result()) or "legacy"
+    finally:
+        asking.cancel()
 
 
 async def _send(link: HeldLink, remote: ServerSession, method: str, params: Fields) -> Response | None:

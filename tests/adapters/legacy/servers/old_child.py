@@ -1,9 +1,11 @@
 """A server on stdio: `old_child.py FOLDER HABIT`. Each run leaves a file in FOLDER, named by its process id.
 
 HABIT is what it does with `server/discover`: refuse, ignore, hang, exit, or answer as a server of both eras.
-`slow` answers too, but its first run takes a while to start, as under npx.
+`slow` answers too, but its first run takes a while to start, as under npx. With `uneven` only the second
+run starts quickly, and the first never. `crash` exits at once, and `lock` does so beside another run.
 """
 
+import fcntl
 import json
 import os
 import sys
@@ -42,6 +44,12 @@ def call(id, name, arguments, meta):
             say(method="notifications/progress", params={"progressToken": token, "progress": 1})
             say(id=each, result={})
         say(id=id, result={})
+    elif name == "log":
+        say(method="notifications/message", params={"level": "error", "data": "Mine"})
+        say(id=id, result={})
+    elif name == "wedge":
+        say(method="notifications/progress", params={"progressToken": meta["progressToken"], "progress": 0})
+        sys.stdin.read()
     elif name == "flood":
         say(id=id, result={"text": "x" * 100_000})
     else:
@@ -49,10 +57,16 @@ def call(id, name, arguments, meta):
 
 
 folder, habit = Path(sys.argv[1]), sys.argv[2]
-is_first = not any(folder.iterdir())
+earlier = len(list(folder.iterdir()))
 (folder / str(os.getpid())).touch()
-if habit == "slow" and is_first:
+if (habit == "slow" and not earlier) or (habit == "uneven" and earlier > 1):
     time.sleep(SLOW_SECONDS)
+elif habit == "uneven" and not earlier:
+    sys.stdin.read()
+elif habit == "crash":
+    sys.exit(1)
+elif habit == "lock":
+    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
 heard, asking, held = [], {}, []
 for line in sys.stdin:
     heard.append(message := json.loads(line))
@@ -71,6 +85,11 @@ for line in sys.stdin:
         call(id, params["name"], params["arguments"], params.get("_meta", {}))
     elif method is None and id in asking:
         say(id=asking.pop(id), result={"answer": message.get("result")})
+    elif method == "tools/list" and "PAGES" in os.environ:
+        pid, page = map(int, params.get("cursor", f"{os.getpid()} 1").split())
+        more = {"nextCursor": f"{pid} {page + 1}"} if page < int(os.environ["PAGES"]) else {}
+        assert pid == os.getpid(), "The cursor is another run's"
+        say(id=id, result={"tools": [{"name": f"tool-{page}", "inputSchema": {"type": "object"}}], **more})
     elif method in ("ping", "tools/list"):
         say(id=id, result={"tools": []} if method == "tools/list" else {})
     elif method and id is not None:

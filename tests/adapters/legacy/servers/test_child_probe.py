@@ -33,7 +33,10 @@ async def test_the_era_is_found_and_no_child_stays(runs, habit, era, children):
     assert len(runs.started()) == children
 
 
-@pytest.mark.parametrize(("habit", "era"), [("hang", "legacy"), ("slow", "modern")])
+@pytest.mark.parametrize(
+    ("habit", "era"),
+    [("hang", "legacy"), ("slow", "modern"), pytest.param("uneven", "modern", marks=pytest.mark.slow)],
+)
 async def test_a_second_child_tells_one_that_hangs_from_one_that_is_slow(runs, monkeypatch, habit, era):
     monkeypatch.setattr(child, "HUNG_SECONDS", 0.5)
     assert await probe(runs.command(habit)) == era
