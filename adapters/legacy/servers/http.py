@@ -58,6 +58,8 @@ def opened_stream(reply: ClientResponse) -> bool:
 class StreamableLink:
     """The `Link` to a server on Streamable HTTP. It keeps nothing of a session."""
 
+    has_children = is_full = False
+
     def __init__(self, access: HttpAccess, limits: Limits) -> None:
         self._access = access
         self._limits = limits

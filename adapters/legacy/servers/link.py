@@ -84,6 +84,13 @@ class Cursor:
 class Link(Protocol):
     """The way to one legacy server. Any coroutine may raise `UpstreamFault`, such as `SessionLost`."""
 
+    @property
+    def has_children(self) -> bool: ...
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it has as many children as it may."""
+
     async def open(self, caller: Caller, initialize: Message) -> tuple[Response, ServerSession]:
         """Send the first request of a new session. Whatever the response says, `end` that session."""
 

@@ -24,6 +24,8 @@ from gateway.upstream.seam import Caller, NotSent
 class UrlLink:
     """The `Link` to a URL. Without a `transport`, a new session tries Streamable HTTP, and then HTTP+SSE."""
 
+    has_children = is_full = False
+
     def __init__(self, access: HttpAccess, limits: LegacyLimits, transport: str | None = None) -> None:
         self._transport = transport
         self._streamable = StreamableLink(access, limits)

@@ -103,6 +103,26 @@ async def test_a_session_past_the_limit_is_refused_until_another_ends(runs):
         assert runs.alive() == {await pid_of(second)}
 
 
+@pytest.mark.parametrize(("habit", "children"), [("lock", 9), ("refuse", 1)])
+async def test_a_child_that_its_client_left_behind_gives_way_to_that_client_alone(runs, habit, children):
+    keys = settings(runs.upstream(command=runs.command(habit)), limits={"children": children})
+
+    async def is_refused(name, token=None):
+        hello = {"protocolVersion": "2025-11-25", "clientInfo": {"name": name}}
+        async with wire.Client(gateway.url, headers={"Authorization": token}) as other:
+            return "error" in await other.request("initialize", hello).next()
+
+    async with Gateway(keys) as gateway, wire.connect(gateway.url, name="editor") as before:
+        assert await is_refused("shell")
+        assert await is_refused("editor", "Bearer another")
+        async with wire.connect(gateway.url, name="editor") as after:
+            assert runs.alive() == {await pid_of(after)}
+            assert (await before.request("ping")).status == 404
+            await after.get()
+            assert await is_refused("editor")
+            assert await after.request("ping").result() == {}
+
+
 async def test_an_unused_child_is_stopped_but_not_one_whose_client_listens(runs, steady_clock):
     async with (
         Gateway(settings(runs.upstream(), limits={"child_idle_seconds": 20})) as gateway,
