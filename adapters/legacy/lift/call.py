@@ -2,8 +2,10 @@
 
 import asyncio
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
+from time import monotonic
 from typing import Any
 
 from msgspec import UNSET, Raw
@@ -11,10 +13,12 @@ from msgspec import UNSET, Raw
 from adapters.legacy.lift import shapes
 from adapters.legacy.lift.pool import SessionPool
 from adapters.legacy.lift.session import LOG, LiftedSession
+from adapters.legacy.reshape.links import is_same_page
 from adapters.legacy.servers.link import SessionLost, is_question
 from adapters.legacy.servers.roots import RootsFilter
+from gateway.backoff import Backoff
 from gateway.protocol.envelope import LOG_LEVEL, LOG_LEVELS, MRTR_METHODS, PROGRESS_TOKEN
-from gateway.protocol.errors import INVALID_PARAMS, error
+from gateway.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, error
 from gateway.protocol.jsonrpc import Fields, Message, Notification, Response, raw
 from gateway.protocol.rounds import ELICIT, ROOTS
 from gateway.settings.models import Limits
@@ -26,6 +30,8 @@ OPEN_QUESTIONS = 64
 """The most questions that one call has open at a time. Further ones are refused."""
 ROOTS_SECONDS = 0.1
 """A server that asked for roots at its start gets this long to take them in. It never says that it has."""
+PAGE_PAUSES = Backoff(8, 30)
+"""How long a call waits for word that its pages are complete, before it tries the server anyway."""
 
 _ACCEPT = raw("accept")
 
@@ -67,7 +73,7 @@ class LiftedCall:
             async with asyncio.timeout(self._limits.call_seconds):
                 try:
                     return await self._run_in_session(must_be_new=False)
-                except SessionLost:  # The server refused the request unread, so this is its first sending.
+                except SessionLost:  # The server has not read the request, so this is its first sending.
                     return await self._run_in_session(must_be_new=True)
         except SessionLost as loss:
             raise NotSent(loss.reason, 502) from None
@@ -121,7 +127,7 @@ class LiftedCall:
     async def _run_in_session(self, must_be_new: bool) -> Response:
         with self._pool.lend(self.request, must_be_new) as session:
             self._session = session
-            await session.until_open()
+            await self._pool.until_open(session, may_replace=not must_be_new)
             try:
                 return shapes.modern_response(self.request, await self._converse(), session.greeting)
             except SessionLost:
@@ -141,13 +147,52 @@ class LiftedCall:
             await self._answer(kept, *await self._ask_and_wait([kept]))
             await asyncio.sleep(ROOTS_SECONDS)
         response = await self._exchange()
-        while method in MRTR_METHODS and (links := shapes.links_required(response)):
-            answers = await self._ask_and_wait([Message("2.0", method=ELICIT, params=it) for it in links])
-            if any(answer.get("action") != _ACCEPT for answer in answers):
-                return Response(error=error(INVALID_PARAMS, "The user did not open the link that this needs"))
-            response = await self._exchange()  # By -32042 the server asks to be sent the request again.
+        if method in MRTR_METHODS and shapes.links_required(response):
+            try:
+                response = await self._open_links(response)
+            finally:
+                session.pages.clear()
         if self._lacking and method in MRTR_METHODS and outcome_of(response) != "ok":
             raise _Incapable(self._lacking)
+        return response
+
+    async def _open_links(self, response: Response) -> Response:
+        """By -32042 the server asks to be sent the request again, once the person has finished its pages.
+
+        Accepting a link only opens it. The server may say when the page is complete, but need not.
+        """
+        opened: dict[str, asyncio.Event] = {}
+        earlier: dict[str, Fields] = {}
+        asked_at, tries = monotonic(), 0
+        while links := shapes.links_required(response):
+            # A link that changes each time is the same page with a fresh token. One that stays is not.
+            same = {
+                url: page
+                for url in links
+                for page, is_complete in opened.items()
+                if not is_complete.is_set()
+                and (url == page or (url not in earlier and is_same_page(url, page)))
+            }
+            new = {url: link for url, link in links.items() if url not in same}
+            opened = {page: opened[page] for page in same.values()}
+            opened |= {url: self._session.completion_of(link) for url, link in new.items()}
+            if new:
+                answers = await self._ask_and_wait(
+                    [Message("2.0", method=ELICIT, params=it) for it in new.values()]
+                )
+                if any(answer.get("action") != _ACCEPT for answer in answers):
+                    return Response(
+                        error=error(INVALID_PARAMS, "The user did not open the link that this needs")
+                    )
+                asked_at, tries = monotonic(), 0
+            elif monotonic() - asked_at > self._limits.input_seconds:
+                reason = "The page that the server asked for was not completed within limits.input_seconds"
+                return Response(error=error(INTERNAL_ERROR, reason))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PAGE_PAUSES.seconds(tries := tries + 1)):
+                    for is_complete in opened.values():
+                        await is_complete.wait()
+            earlier, response = links, await self._exchange()
         return response
 
     async def _exchange(self) -> Response:

@@ -4,22 +4,27 @@ import asyncio
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from time import monotonic
 
 from adapters.legacy.lift import shapes
 from adapters.legacy.lift.session import LiftedSession
-from adapters.legacy.servers.held import HeldLink
-from adapters.legacy.servers.link import Link
+from adapters.legacy.servers.child import HUNG_SECONDS
+from adapters.legacy.servers.link import Link, SessionLost
 from adapters.legacy.servers.roots import RootsFilter
 from gateway.background import BackgroundTasks
-from gateway.protocol.envelope import CLIENT_CAPABILITIES, MRTR_METHODS
+from gateway.protocol.envelope import CLIENT_CAPABILITIES, LIST_KEYS, MRTR_METHODS
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
-from gateway.protocol.jsonrpc import Message
+from gateway.protocol.jsonrpc import Message, load
 from gateway.quota import Quota
 from gateway.upstream.context import owner_of
 from gateway.upstream.seam import NotSent, Request
 
 Watcher = Callable[[LiftedSession, Message | None], None]
 """Hears a session's notices of change. None says that the session is lost."""
+
+_LISTS = frozenset({*LIST_KEYS, shapes.DISCOVER})
+_STRANGERS = (None, "")
+"""The audience of the sessions in which strangers list."""
 
 
 class NoRoom(RpcError):
@@ -47,7 +52,7 @@ class SessionPool:
     """Lends sessions by credential and client capabilities, which the old era fixes at `initialize`.
 
     It holds up to `most` sessions, of which half may idle, each for `idle_seconds`. A stranger's
-    session serves one request.
+    session serves one request. Only for lists, which leave nothing behind, do strangers share one.
     """
 
     def __init__(self, link: Link, roots: RootsFilter | None, most: int, idle_seconds: float) -> None:
@@ -61,6 +66,8 @@ class SessionPool:
         self._quota = Quota()
         self._watchers: dict[Hashable, list[Watcher]] = {}
         self._idle_seconds = idle_seconds
+        self._handshake_seconds: float = HUNG_SECONDS
+        """A handshake that takes longer seems to hang. It grows for a server that is always slow."""
         self._endings = BackgroundTasks()
         self._is_closed = False
 
@@ -69,9 +76,10 @@ class SessionPool:
         """Lend the oldest free session, so that its state is kept, or a new one. It may still be opening."""
         is_call, caller = request.method in MRTR_METHODS, request.caller
         owner = owner_of(caller)
-        audience = (owner, caller.credential) if owner else object()
+        is_shared = owner is not None or request.method in _LISTS
+        audience = (owner, caller.credential) if is_shared else object()
         key = audience, bytes(request.meta.get(CLIENT_CAPABILITIES, b""))
-        session = None if must_be_new else self._free(key, is_call)
+        session = None if must_be_new else self._issuer(key, request) or self._free(key, is_call)
         if session is None or session in self._idle:
             self._check_quota(caller.account.name)
         session = session or self._open(request, _Entry(key, audience))
@@ -88,10 +96,31 @@ class SessionPool:
         finally:
             entry.users -= 1
             entry.is_taken &= not takes
-            session.is_spent |= owner is None
+            session.is_spent |= not is_shared or session.is_opening  # Its handshake may be hanging.
             if not entry.users:
                 self._quota.add(entry.account, -1)
                 self._rest(session)
+
+    async def until_open(self, session: LiftedSession, may_replace: bool) -> None:
+        """With `may_replace`, this raises `SessionLost` where a new session is the better hope."""
+        began = monotonic()
+        try:
+            async with asyncio.timeout(self._handshake_seconds if may_replace else None):
+                await session.until_open()
+        except TimeoutError:
+            raise SessionLost from None
+        except NotSent:
+            # A child may have exited for a lock that an idle one holds.
+            entry = self._entries.get(session)
+            audiences = (
+                (entry.audience, _STRANGERS) if entry and may_replace and self._link.has_children else ()
+            )
+            if not (rivals := [it for it in self._idle if self._entries[it].audience in audiences]):
+                raise
+            self._end(rivals[0])
+            await self._endings.wait()
+            raise SessionLost from None
+        self._handshake_seconds = max(self._handshake_seconds, 2 * (monotonic() - began))
 
     @contextmanager
     def watching(self, session: LiftedSession, watcher: Watcher) -> Iterator[None]:
@@ -108,7 +137,7 @@ class SessionPool:
                 del self._watchers[entry.audience]
 
     def lose(self, session: LiftedSession) -> None:
-        session.is_spent = True
+        session.retire()
         self._tell_watchers(session, None)
         if session in self._idle:
             self._end(session)
@@ -119,6 +148,16 @@ class SessionPool:
             self._tell_watchers(session, None)
             self._end(session)
         await self._endings.wait()
+
+    def _issuer(self, key: Hashable, request: Request) -> LiftedSession | None:
+        """The session that gave the request's cursor, which may mean nothing in another."""
+        if "cursor" in request.params:
+            cursor = request.method, load(request.params["cursor"])
+            for session in self._by_key.get(key, ()):
+                if cursor in session.cursors:
+                    session.cursors.remove(cursor)
+                    return session
+        return None
 
     def _free(self, key: Hashable, is_call: bool) -> LiftedSession | None:
         for session in self._by_key.get(key, ()):
@@ -148,16 +187,14 @@ class SessionPool:
 
     def _make_room(self) -> None:
         """End an idle session if the pool is full, or if relayed sessions have the remaining children."""
-        is_full = len(self._entries) >= self._most or (
-            isinstance(self._link, HeldLink) and self._link.is_full
-        )
+        is_full = len(self._entries) >= self._most or self._link.is_full
         if is_full and self._idle:
             self._end(next(iter(self._idle)))
         elif (is_full and not self._endings) or len(self._entries) >= self._most:
             raise NoRoom(INTERNAL_ERROR, f"All {self._most} sessions at the legacy server are in use")
 
     def _rest(self, session: LiftedSession) -> None:
-        if session.is_spent or session not in self._entries:
+        if (session.is_spent and not session.cursors) or session not in self._entries:
             self._end(session)
             return
         self._idle[session] = asyncio.get_running_loop().call_later(self._idle_seconds, self._end, session)

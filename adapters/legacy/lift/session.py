@@ -1,7 +1,7 @@
 """LEGACY: one session that the gateway holds at an old server, for the modern requests of one credential."""
 
 import asyncio
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
@@ -11,7 +11,7 @@ from adapters.legacy.reshape.payloads import NULL
 from adapters.legacy.servers.link import Link, SessionLost, is_question, own_request
 from adapters.legacy.servers.session import GOODBYE_SECONDS, OwnSession
 from gateway.background import BackgroundTasks
-from gateway.protocol.envelope import LOG_LEVELS, PROGRESS_TOKEN
+from gateway.protocol.envelope import LIST_KEYS, LOG_LEVELS, PROGRESS_TOKEN
 from gateway.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, RpcError, error
 from gateway.protocol.jsonrpc import Fields, Message, Response, fields, load, raw
 from gateway.protocol.rounds import CAPABILITY_OF, ELICIT, ROOTS
@@ -20,7 +20,9 @@ from gateway.upstream.wire import CANCELLED, PROGRESS
 
 KEEP_SECONDS = 2
 """How long a kept `roots/list` may seem to hold up a request that cannot ask."""
+OPEN_LISTS = 16
 LOG = "notifications/message"
+PAGE_COMPLETE = "notifications/elicitation/complete"
 
 
 class Recipient(Protocol):
@@ -52,8 +54,13 @@ class LiftedSession:
         self.calls: dict[str, Recipient] = {}
         """The running calls, by their request ids, which are also their progress tokens."""
         self.subscriptions: Counter[str] = Counter()
+        self.pages: dict[str, asyncio.Event] = {}
+        """The pages that the running call waits for, by their `elicitationId`. Each is set once complete."""
+        self.cursors: deque[tuple[str, object]] = deque(maxlen=OPEN_LISTS)
+        """The method and the next cursor of each list that has been begun here."""
         self.is_spent = False
-        """The session is lent to no further request."""
+        """The session is lent to no further request, except for the rest of a list."""
+        self._calls_overlap = False
         self._changed = changed
         self._lost = lost
         self._own: OwnSession | None = None
@@ -65,8 +72,12 @@ class LiftedSession:
         self._last_words = BackgroundTasks((UpstreamFault,))
         self._opening = self._tasks.spawn(self._open(link, caller, params))
 
+    @property
+    def is_opening(self) -> bool:
+        return not self._opening.done()
+
     async def until_open(self) -> None:
-        if not self._opening.done():
+        if self.is_opening:
             await asyncio.wait([self._opening])  # Awaiting the task would cancel it for all who wait.
         if self._opening.cancelled():
             raise NotSent("The gateway is shutting down")
@@ -78,17 +89,41 @@ class LiftedSession:
         kept, self._kept, self._awaits_first_call = self._kept, None, False
         return kept
 
+    def completion_of(self, link: Fields) -> asyncio.Event:
+        page = self.pages[str(load(link.get("elicitationId", NULL)))] = asyncio.Event()
+        return page
+
+    def retire(self) -> None:
+        self.is_spent = True
+        self.cursors.clear()
+
     async def request(self, caller: Caller, request: Message, call: Recipient | None = None) -> Response:
         """Send a request. Without `call` it is the gateway's own, and any question on it is refused."""
         assert self._own
         own = call or _OwnRequest(self)
         self._own.caller = caller
         patience = self._tasks.spawn(self._refuse_kept()) if self._awaits_first_call else None
+        if call:
+            self._calls_overlap = len(self.calls) > 1
         try:
-            return await self._own.request(request, lambda it: self._sort(it, own), request.id in self.calls)
+            response = await self._own.request(
+                request, lambda it: self._sort(it, own), request.id in self.calls
+            )
+        except (asyncio.CancelledError, OutcomeUnknown) as problem:
+            # The request may have wedged the server. But clients drop completions as the person types on.
+            is_unanswered = not isinstance(problem, OutcomeUnknown) or problem.status is None
+            if is_unanswered and request.method != "completion/complete":
+                self.retire()
+            raise
         finally:
             if patience:
                 patience.cancel()
+        if (
+            request.method in LIST_KEYS
+            and (cursor := (response.result or {}).get("nextCursor", NULL)) != NULL
+        ):
+            self.cursors.append((request.method, load(cursor)))
+        return response
 
     async def reply(self, question: Message, response: Response, caller: Caller | None = None) -> None:
         assert self._own
@@ -140,7 +175,7 @@ class LiftedSession:
         return fault
 
     async def _shake_hands(self, link: Link, caller: Caller, params: Fields) -> None:
-        self._own = own = await OwnSession.open(link, caller, params)
+        self._own = own = await _initialize(link, caller, params)
         self.greeting, self.offered = own.greeting, shapes.offered(own.greeting)
         own.listen(self._sort, lambda: self._lost(self))
         await own.until_listening()
@@ -153,9 +188,8 @@ class LiftedSession:
         """Give a server's message to whom it concerns. `call` is the one on whose stream it came."""
         method, params = message.method, message.params or {}
         assert self._own
-        if self._own.remote.is_held and isinstance(call, _OwnRequest):
-            call = None  # A pipe does not say which request caused a message.
-        call = call or next(reversed(self.calls.values()), None)
+        if call is None or self._own.remote.is_held:  # Nothing says which request caused the message.
+            call = None if self._calls_overlap else next(iter(self.calls.values()), None)
         if is_question(message):
             await self._sort_question(message, call)
         elif method == PROGRESS:
@@ -164,6 +198,9 @@ class LiftedSession:
                 await owner.take(message)
         elif method == CANCELLED and self._kept and params.get("requestId") == raw(self._kept.id):
             self._kept, self.is_spent = None, True  # The server has gone on without the roots that it wanted.
+        elif method == PAGE_COMPLETE:
+            if page := self.pages.get(str(load(params.get("elicitationId", NULL)))):
+                page.set()
         elif method not in (LOG, CANCELLED):
             self._changed(self, message)
         elif call:
@@ -202,6 +239,18 @@ class LiftedSession:
         if self._own and uri not in self.subscriptions:
             with suppress(UpstreamFault):
                 await self.request(self._own.caller, own_request("resources/unsubscribe", fields(uri=uri)))
+
+
+async def _initialize(link: Link, caller: Caller, params: Fields) -> OwnSession:
+    """The Java SDK before 0.17.1 refuses any member inside `elicitation` or `sampling`."""
+    try:
+        return await OwnSession.open(link, caller, params)
+    except (RpcError, NotSent, OutcomeUnknown) as refusal:
+        declared = load(params["capabilities"])
+        emptied: dict[str, Any] = {name: {} for name in ("elicitation", "sampling") if declared.get(name)}
+        if not emptied or (isinstance(refusal, UpstreamFault) and refusal.status not in (400, 422, 500)):
+            raise
+    return await OwnSession.open(link, caller, params | fields(capabilities=declared | emptied))
 
 
 class _OwnRequest:

@@ -68,7 +68,10 @@ def can_be_asked(capabilities: dict[str, Any]) -> bool:
 
 def initialize_params(meta: Fields) -> Fields:
     info = {**fields(**GATEWAY_INFO), **(field(meta, CLIENT_INFO, Fields) or {})}
-    return fields(protocolVersion=MCP_2025_11_25, capabilities=declared(meta), clientInfo=info)
+    capabilities = declared(meta)
+    if capabilities.get("elicitation") == {"form": {}}:  # Older servers know only this way to say it.
+        capabilities = capabilities | {"elicitation": {}}
+    return fields(protocolVersion=MCP_2025_11_25, capabilities=capabilities, clientInfo=info)
 
 
 def legacy_params(request: Request, token: str) -> Fields:
@@ -128,13 +131,13 @@ def input_request(method: str, params: Fields | None) -> Raw:
     return raw({"method": method, "params": kept})
 
 
-def links_required(response: Response) -> list[Fields]:
-    """The URL elicitations in a -32042."""
+def links_required(response: Response) -> dict[str, Fields]:
+    """The URL elicitations in a -32042, by their URLs."""
     if response.error and response.error.code == LINK_REQUIRED and isinstance(response.error.data, Raw):
         with suppress(*UNREADABLE):
             links = objects(members(response.error.data).get("elicitations", NULL))
-            return [link | fields(mode="url") for link in links]
-    return []
+            return {str(load(link.get("url", NULL))): link | fields(mode="url") for link in links}
+    return {}
 
 
 def lacking(capabilities: dict[str, Any], method: str, params: Fields | None) -> dict[str, Any] | None:

@@ -47,12 +47,20 @@ class ModernClient(wire.Client):
 class OldServer(LegacyServer):
     """It offers everything, lists no tools, and opens each session's own stream by itself."""
 
+    holds_handshakes = False
+    """It leaves `initialize` to the test."""
+
     async def _serve(self, request):
         it = Received(request, await request.read())
         if it.kind == "initialize" and not self.refusal:
             info = {"serverInfo": {"name": "old", "version": "1"}, "instructions": "Be kind"}
             offered = {"capabilities": CAPABILITIES | {"tasks": {}}, "protocolVersion": "2025-11-25"}
-            it.reply(200, {"Mcp-Session-Id": f"old-{self.count('initialize') + 1}"}, result=info | offered)
+            if not self.holds_handshakes:
+                it.reply(
+                    200, {"Mcp-Session-Id": f"old-{self.count('initialize') + 1}"}, result=info | offered
+                )
+        elif it.kind == "GET" and "Mcp-Session-Id" not in it.headers:
+            it.reply(400)
         elif it.kind == "GET":
             await it.event()
         elif it.kind in ("tools/list", "logging/setLevel", "resources/subscribe", "resources/unsubscribe"):

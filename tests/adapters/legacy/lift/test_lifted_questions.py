@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from gateway.app.gateway import Gateway
+from gateway.backoff import Backoff
 from tests.adapters.legacy.lift.rig import (
     ABLE,
     YES,
@@ -20,6 +21,7 @@ from tests.adapters.legacy.lift.rig import (
 from tests.adapters.legacy.relay_peer import settings
 from tests.support.redis import redis_server
 from tests.support.scripted import ROOTS, form, sampling, text
+from tests.support.waiting import eventually
 
 OLD_CHILD = Path(__file__).parents[1] / "servers/old_child.py"
 SAMPLE = {"role": "assistant", "model": "m", "content": {"type": "text", "text": "Hello"}}
@@ -107,19 +109,66 @@ async def test_a_call_that_fails_for_want_of_a_capability_says_which():
         assert (failure["code"], failure["data"]) == (-32021, {"requiredCapabilities": {"sampling": {}}})
 
 
-@pytest.mark.parametrize("action", ["accept", "decline"])
-async def test_a_required_link_becomes_a_question(action):
+async def require_link(server, url=LINK["url"], id="e"):
+    data = {"elicitations": [LINK | {"url": url, "elicitationId": id}]}
+    (await server.next("tools/call")).reply(error={"code": -32042, "message": "Pay first", "data": data})
+
+
+async def test_a_required_link_becomes_a_question_that_may_be_declined():
     async with rig(ABLE) as (client, server):
         call = client.call("act")
-        data = {"elicitations": [LINK | {"elicitationId": "e"}]}
-        (await server.next("tools/call")).reply(error={"code": -32042, "message": "Pay first", "data": data})
+        await require_link(server)
         asked = await call.result()
         assert [*asked["inputRequests"].values()] == [{"method": "elicitation/create", "params": LINK}]
-        retry = client.retry(call, asked, {"action": action})
-        if action == "accept":
-            (await server.next("tools/call")).reply(result=text("paid"))
-        assert ("result" in await retry.next()) == (action == "accept")
-        assert server.count("tools/call") == 1 + (action == "accept")
+        assert "did not open" in (await client.retry(call, asked, {"action": "decline"}).error())["message"]
+        assert server.count("tools/call") == 1
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+async def test_the_call_is_sent_again_once_the_server_says_that_its_page_is_complete(monkeypatch, is_early):
+    monkeypatch.setattr("adapters.legacy.lift.call.PAGE_PAUSES", Backoff(600, 600))
+
+    async def complete(id):
+        await stream.event(method="notifications/elicitation/complete", params={"elicitationId": id})
+        await stream.event(id=id, method="ping")
+        await server.next("response")
+
+    async with rig(ABLE) as (client, server):
+        call = client.call("act")
+        await require_link(server)
+        asked, stream = await call.result(), await server.next("GET")
+        await complete("e" if is_early else "another")
+        retry = client.retry(call, asked, {"action": "accept"})
+        if not is_early:
+            await complete("yet another")
+            assert server.count("tools/call") == 1
+            await complete("e")
+        (await server.next("tools/call")).reply(result=text("paid"))
+        assert (await retry.result())["content"] == text("paid")["content"]
+
+
+async def test_a_server_that_sends_no_notice_is_tried_again_and_only_another_page_is_asked(monkeypatch):
+    monkeypatch.setattr("adapters.legacy.lift.call.PAGE_PAUSES", Backoff(0, 0))
+    async with rig(ABLE) as (client, server):
+        call = client.call("act")
+        await require_link(server, "https://pay.example/?nonce=00000000")
+        retry = client.retry(call, await call.result(), {"action": "accept"})
+        for nonce in (0, 0, 1, 2, 3, 3):
+            await require_link(server, f"https://pay.example/?nonce={nonce:08}", f"e{nonce}")
+        [question] = (await retry.result())["inputRequests"].values()
+        assert (question["params"]["url"][-1], server.count("tools/call")) == ("3", 7)
+
+
+async def test_a_page_that_is_never_completed_fails_its_call(monkeypatch, steady_clock):
+    monkeypatch.setattr("adapters.legacy.lift.call.PAGE_PAUSES", Backoff(0, 0))
+    async with rig(ABLE, limits={"input_seconds": 5}) as (client, server):
+        call = client.call("act")
+        await require_link(server)
+        retry = client.retry(call, await call.result(), {"action": "accept"})
+        await eventually(lambda: server.count("tools/call") == 2, "the second try")
+        steady_clock.skip(6)
+        await require_link(server)
+        assert "limits.input_seconds" in (await retry.error())["message"]
 
 
 @pytest.mark.parametrize("allows", [True, False])

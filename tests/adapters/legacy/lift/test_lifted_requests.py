@@ -1,8 +1,9 @@
 import pytest
 
 from gateway.protocol.envelope import LOG_LEVEL, SERVER_INFO
-from tests.adapters.legacy.lift.rig import ModernClient, ask, finish, rig, session_of
+from tests.adapters.legacy.lift.rig import ABLE, ModernClient, ask, finish, rig, session_of
 from tests.support.scripted import CAPABILITIES, form, text
+from tests.support.waiting import eventually
 
 PUBLIC = {"http": {"public_url": "https://mcp.example"}}
 
@@ -26,7 +27,7 @@ async def test_discovery_comes_from_the_handshake():
             "_meta": {SERVER_INFO: {"name": "old", "version": "1"}},
         }
         params = (await server.next("initialize")).message["params"]
-        assert params["capabilities"] == {"elicitation": {"form": {}}}
+        assert params["capabilities"] == {"elicitation": {}}
         assert params["clientInfo"]["name"] == "modern"
 
 
@@ -109,6 +110,39 @@ async def test_a_lost_session_is_opened_again():
         (again := await server.next("tools/call")).reply(result=text("done"))
         assert "content" in await call.result()
         assert session_of(again) == "old-2"
+
+
+@pytest.mark.parametrize("waits", [True, False])
+async def test_a_session_whose_handshake_hangs_is_not_lent_again(steady_clock, waits):
+    async with rig() as (client, server):
+        server.holds_handshakes = True
+        first = client.call("act") if waits else client.request("tools/list")
+        hung = await server.next("initialize")
+        server.holds_handshakes = False
+        if waits:
+            steady_clock.skip(10)
+            (await server.next("tools/call")).reply(result=text("done"))
+            assert "content" in await first.result()
+        else:
+            await first.drop()
+            await eventually(lambda: hung.ending.cancelled(), "the handshake to be given up")
+            assert await served_on(client, server) == "old-2"
+
+
+@pytest.mark.parametrize(
+    "refusal", [{"error": {"code": -32603, "message": "No"}}, {"status": 400}, {"status": 500}]
+)
+async def test_a_server_that_refuses_members_in_capabilities_is_told_none(refusal):
+    async with rig(ABLE | {"sampling": {"tools": {}}}) as (client, server):
+        server.holds_handshakes = True
+        discovery = client.request("server/discover")
+        first = await server.next("initialize")
+        assert first.message["params"]["capabilities"]["elicitation"] == ABLE["elicitation"]
+        server.holds_handshakes = False
+        first.reply(**refusal)
+        declared = (await server.next("initialize")).message["params"]["capabilities"]
+        assert declared == {"elicitation": {}, "sampling": {}, "roots": {}}
+        assert "capabilities" in await discovery.result()
 
 
 async def test_a_call_that_may_have_run_is_not_sent_again():
