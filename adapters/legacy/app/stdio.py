@@ -8,12 +8,11 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from adapters.legacy.app.sign_in import SignInStreams
+from adapters.legacy.app.sign_in import SigningInClient
 from adapters.legacy.sessions import drain
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.settings import LegacySettings
-from adapters.legacy.transports.connection import ClientConnection
-from adapters.legacy.transports.stdio import serve_stdio
+from adapters.legacy.transports.stdio import StdioClient
 from gateway.app.core import Core
 from gateway.app.event_loop import first_of, signals
 from gateway.ask.wrapper import how_people_are_asked, needs_page
@@ -74,12 +73,13 @@ async def serve_one_client(
     except Refusal as refusal:
         raise CannotRun(f"{refusal}. Give it with --header-env Authorization:VARIABLE") from None
     sign_ins = [*filter(None, map(sign_in_of, settings.upstreams.values()))]
-    lines = SignInStreams(settings.limits.message_bytes, sign_ins)
+    lines = StandardStreams(settings.limits.message_bytes)
+    client = SigningInClient(lines, caller, sign_ins)
     # The pages are for a browser on this machine alone. Another class of settings would slow the launch.
     pages = Front(fixed_entrance(LegacySettings(listen=Address("127.0.0.1", 0))))
     async with (
         Host(lines) as host,
-        lines.attending(),
+        client.attending(),
         Core(settings, lambda: pages.url, is_shared=False) as core,
         AsyncExitStack() as opened,
     ):
@@ -92,8 +92,7 @@ async def serve_one_client(
             if core.notes:
                 core.notes.base_url = pages.url
         sessions = sessions_of(core)
-        client = ClientConnection(sessions, "stdio", caller, lines.write, lambda: serving.cancel())
-        serving: asyncio.Task[None] = asyncio.create_task(serve_stdio(client, lines))
+        serving = asyncio.create_task(client.serve(sessions))
         await first_of(
             asyncio.wait([serving]), host.has_left.wait(), _drain_at_signal(host, core, sessions, client)
         )
@@ -102,7 +101,7 @@ async def serve_one_client(
             await serving
 
 
-async def _drain_at_signal(host: Host, core: Core, sessions: Sessions, client: ClientConnection) -> None:
+async def _drain_at_signal(host: Host, core: Core, sessions: Sessions, client: StdioClient) -> None:
     await host.has_signalled.wait()
     core.questions.stop_holding()
     runtime = sessions.runtime

@@ -38,6 +38,8 @@ log = logging.getLogger("eragate")
 
 
 _NO_SESSION = re.compile(rb"session|not initiali[sz]ed", re.IGNORECASE)
+_ONLY_MODERN = re.compile(rb"-3202[02]\b|modelcontextprotocol\\?/protocolVersion")
+"""How a server that has since been ported refuses a request of the old era."""
 _REFUSAL_BYTES = 4096
 COOKIE_BYTES = 8192
 """The most that one session keeps of cookies, names and values together."""
@@ -75,9 +77,11 @@ class StreamableLink:
             inbox = _Inbox(caller, Cursor(), deliver, request, silence)
             try:
                 async with self._send("POST", remote, caller, encode(request)) as reply:
-                    await self._check_session(reply, remote, caller)
                     if request.method == "initialize":
+                        keep_cookies(remote.cookies, reply)
                         remote.id = reply.headers.get(SESSION_HEADER)
+                    else:
+                        await self._check_session(reply, remote, caller)
                     if response := await inbox.read(self._access.events(reply, silence, caller.account)):
                         return response
                     if is_event_stream(reply):
@@ -132,8 +136,8 @@ class StreamableLink:
 
     async def _check_session(self, reply: ClientResponse, remote: ServerSession, caller: Caller) -> None:
         keep_cookies(remote.cookies, reply)
-        if remote.id and (
-            reply.status == 404 or (reply.status == 400 and await self._is_lost(remote, caller))
+        if (remote.id and reply.status == 404) or (
+            reply.status == 400 and await self._is_lost(remote, caller)
         ):
             raise SessionLost
 
@@ -145,8 +149,9 @@ class StreamableLink:
                 self._send("POST", remote, caller, encode(own_request("ping"))) as reply,
             ):
                 if reply.status == 400:
-                    return bool(_NO_SESSION.search(await reply.content.read(_REFUSAL_BYTES)))
-                return reply.status == 404
+                    refusal = await reply.content.read(_REFUSAL_BYTES)
+                    return bool(_ONLY_MODERN.search(refusal) or (remote.id and _NO_SESSION.search(refusal)))
+                return bool(remote.id) and reply.status == 404
         return False
 
     async def _resume(self, remote: ServerSession, caller: Caller, inbox: "_Inbox") -> Response:
