@@ -1,6 +1,7 @@
 """`serve --record`, then `compare --scenario`: a port is tested on real calls, in two commands."""
 
 import json
+import re
 import shlex
 import signal
 import stat
@@ -9,6 +10,7 @@ import tomllib
 from gateway.app.gateway import Gateway
 from tests.adapters.legacy.lift.rig import ABLE, YES, rig
 from tests.adapters.legacy.relay_peer import LegacyServer, relaying, settings
+from tests.gateway.ask.rig import asks, submit
 from tests.support.peers import program
 from tests.support.processes import ERAGATE, eragate, run
 from tests.support.real_servers import new_git, old_git
@@ -177,3 +179,16 @@ async def test_reads_and_prompts_are_recorded_by_mount_and_a_changed_resource_th
     assert status == 1
     assert [bool(step["differences"]) for step in json.loads(output)["steps"]][-2:] == [True, False]
     assert {it.params["uri"] for it in b.received("resources/read")} == {"book://1"}
+
+
+async def test_an_answer_given_on_the_page_is_recorded(tmp_path):
+    day, ask = tmp_path / "day.toml", {"mode": "link"}
+    async with (
+        ScriptedServer(answers={"tools/call": asks({"who": form()})}) as new,
+        Gateway(settings({"new": {"url": new.url}}, record=day, ask=ask)) as gateway,
+        connect(gateway.url, capabilities={}) as client,
+    ):
+        [page] = set(re.findall(r"http://\S+/ask/\w+", str(await client.call("greet").result())))
+        await submit(page, f0="Ada")
+        await client.call("greet").result()
+    assert [step["answers"] for step in steps_in(day)] == [[YES]]
