@@ -41,7 +41,7 @@ bench: .venv/test-installed
 bench-peers: .peers/fastmcp/installed .peers/bridges/installed .peers/mcpg/installed
 
 # Clients, servers and installers that are too large for a first `make test-slow`. Without them, their tests are skipped.
-ci-peers: $(patsubst %,.peers/%/installed,agents sdk1.9 ts2 servers git-old git-new installers)
+ci-peers: $(patsubst %,.peers/%/installed,agents fastmcp sdk1.9 ts2 servers git-old git-new installers)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -46,10 +46,9 @@ class LegacyAdapter(Adapter):
         self._prepared = self.mounts
 
     def open_server(self, server: Server, source: UpstreamSettings, settings: Settings) -> LegacyServer:
-        old = LegacyServer(source, with_legacy_keys(settings), server.command, server.usage)
-        if source.lift and self.host.is_shared:
-            old.lift(server.meter, self.sessions)
-        return old
+        return LegacyServer(
+            source, with_legacy_keys(settings), server.command, server.usage, server.meter, self.sessions
+        )
 
     def sessions_on(self, mount: str, server: Server) -> list[Usage]:
         return self.mounts[mount].sessions_on(server)
@@ -64,6 +63,8 @@ class LegacyAdapter(Adapter):
 
     def adopt(self, closed_mounts: Collection[str] = ()) -> None:
         self.mounts = self._prepared
+        for backends in self.mounts.values():
+            backends.adopt()
         if closed_mounts:
             self.sessions.end_all_of(closed_mounts)
         self.sessions.follow_reload()

@@ -1,5 +1,6 @@
 """The modern server's errors against the legacy server's, subject by subject."""
 
+from collections.abc import Collection
 from math import sqrt
 from typing import Literal, NamedTuple
 
@@ -41,10 +42,14 @@ class Concern(NamedTuple):
         return f"{what}{against}, most often with “{self.error}”"
 
 
-def reason_to_trip(guard: Guard, modern: HealthSnapshot, legacy: HealthSnapshot) -> Concern | None:
+def reason_to_trip(
+    guard: Guard, modern: HealthSnapshot, legacy: HealthSnapshot, moved: Collection[str] = ()
+) -> Concern | None:
+    """`moved`: the subjects that have tripped already, whose errors say nothing of the rest."""
     if modern.recent.calls < guard.calls:
         return None
-    for concern in _concerns(guard, modern.recent.subjects, modern, legacy):
+    subjects = {name: it for name, it in modern.recent.subjects.items() if name not in moved}
+    for concern in _concerns(guard, subjects, modern, legacy):
         enough = min(SUBJECT_CALLS, guard.calls) if concern.subject else guard.calls
         if concern.grade == "worse" and concern.judged.calls >= enough:
             return concern

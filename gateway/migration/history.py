@@ -18,7 +18,7 @@ EVENT_SECONDS = 7 * 24 * 3600
 FALLBACK_SECONDS = 10
 FALLBACKS = 1000
 
-EventKind = Literal["trip", "reload", "raise", "rollback", "refused"]
+EventKind = Literal["trip", "reload", "raise", "rollback", "refused", "needs_session", "ported"]
 RELOADS = ("reload", "raise", "rollback")
 """The kinds of event that are a reload, by what it did to the modern server's weight."""
 
@@ -31,7 +31,7 @@ class MigrationEvent(Struct, frozen=True, omit_defaults=True):
     """An `EventKind`, unless a later release wrote it."""
     text: str
     subject: str = ""
-    """The tool or method that tripped the guard."""
+    """The tool or method that tripped the guard, or that needs a session."""
     routing: str = ""
     """A digest of the settings under which the guard tripped."""
 
@@ -71,10 +71,13 @@ class HistoryTally:
 
 
 def newest(events: Iterable[MigrationEvent]) -> list[MigrationEvent]:
-    """The newest events of each kind, in order of time. A limit for each kind keeps trips among reloads."""
+    """The newest events of each kind, in order of time. A limit for each kind keeps trips among reloads,
+    and the last word on each tool stays, since routing follows it.
+    """
     ordered = sorted(dict.fromkeys(events), key=lambda event: event.time)
     kinds = {event.kind for event in ordered}
     dropped = {it for kind in kinds for it in [it for it in ordered if it.kind == kind][:-EVENTS_OF_A_KIND]}
+    dropped -= {*{(it.kind, it.subject): it for it in ordered if it.subject}.values()}
     return [event for event in ordered if event not in dropped]
 
 

@@ -1,7 +1,7 @@
 """One process's view of the migration: it routes, counts clients, judges samples, and trips the guard."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ from gateway.migration.guard import reason_to_trip
 from gateway.migration.health import TOOL, UNKNOWN, HealthSnapshot, Sample
 from gateway.migration.history import RELOADS, History, MigrationEvent
 from gateway.migration.meter import Meter
-from gateway.migration.routing import Router
+from gateway.migration.routing import Detours, Split
 from gateway.migration.status import MonitorSnapshot
 from gateway.migration.traffic import MODERN, RELAYED, TRANSLATED
 from gateway.migration.wording import duration
 from gateway.settings.models import Settings
 from gateway.telemetry.report import UNDETECTED, CallReport, Client
+from gateway.upstream.probe import Era
 from gateway.upstream.seam import Caller
 
 log = logging.getLogger("eragate")
@@ -49,16 +50,19 @@ class Monitor:
         self._legacy, self._modern = legacy, modern
         self._history = history
         self._clock = history.clock
-        self._router = Router(settings, legacy.name, modern.name) if legacy and modern else None
-        self.share = self._router.share if self._router else float(legacy is None)
+        self.split = Split(settings, legacy.name, modern.name) if legacy and modern else None
+        self.share = self.split.share if self.split else float(legacy is None)
         old = settings.upstreams.get(legacy.name) if legacy else None
         self._is_lifted = bool(old and old.lift)
         self._routing = _routing_digest(settings)
         self._events: list[MigrationEvent] | None = None
         self._last_reload: MigrationEvent | None = None
-        self._trip: MigrationEvent | None = None
+        self._trips: list[MigrationEvent] = []
+        self._detours = Detours()
+        self.rerouted: Callable[[], None] = lambda: None
+        """Called when `detours` has changed."""
         self._mark = 0
-        self._is_check_due = self._has_errors = False
+        self._is_check_due = self._has_errors = self._is_unreached = False
         self._next_check = 0.0
 
     def take_over(self, previous: "Monitor") -> None:
@@ -84,13 +88,18 @@ class Monitor:
             self._history.turn_away(client, caller.owner)
         return name
 
-    def route_lifted(self, client: Client, caller: Caller) -> str:
-        """The upstream for one request of a modern client, where the legacy server can serve it too."""
-        assert self._legacy
-        self._judge(is_urgent=False)
-        if (router := self._router) is None or self._trip:
-            return self._legacy.name
-        return router.by_rule(client, caller) or router.by_weight_each_time(caller)
+    @property
+    def detours(self) -> Detours:
+        """As of the guard's last check here, and the last news from the store."""
+        if self._events is not self._history.events:
+            self._follow_events()
+        return self._detours
+
+    def note_needs_session(self, tool: str, needs: bool) -> None:
+        if needs != (tool in self.detours.needing_session):
+            text = f"{tool} failed without a session" if needs else f"{tool} has been ported"
+            self._history.note("needs_session" if needs else "ported", text, TOOL + tool, self._routing)
+            self._follow_events()
 
     def observe(self, report: CallReport) -> None:
         now, tally = self._clock(), self._history.unsaved
@@ -110,11 +119,6 @@ class Monitor:
             series.record(now, lane, 1)
         self._judge(is_urgent=False)
 
-    @property
-    def has_tripped(self) -> bool:
-        """Whether the guard had tripped at its last check. This judges no new samples."""
-        return self._trip is not None
-
     def snapshot(self, undetected: Sequence[str] = ()) -> dict[str, Any]:
         """A `MonitorSnapshot` as plain JSON values. `status.merge` adds up the snapshots of all workers."""
         self._judge(is_urgent=True)
@@ -130,7 +134,7 @@ class Monitor:
             is_lifted=self._is_lifted,
             rules=len(settings.rules),
             guard=settings.guard.model_dump(),
-            tripped=self._trip.text if self._trip else None,
+            tripped=self._trips[0].text if self._trips else None,
             shadow_percent=settings.shadow.percent if settings.shadow else None,
             shadow_tools=list(settings.shadow.tools) if settings.shadow else [],
             findings=self.findings,
@@ -152,11 +156,12 @@ class Monitor:
             self._history.failed_connections.record(sample, self._settings.guard.window_seconds)
 
     def _choose(self, client: Client, caller: Caller, has_drawn: bool) -> str | None:
-        router = self._router
-        if router is None or self._trip:
-            only = self._legacy or self._modern
+        split, legacy, modern = self.split, self._legacy, self._modern
+        if not (split and legacy and modern) or self.detours.is_all_tripped:
+            only = legacy or modern
             return only.name if only else None
-        return router.by_rule(client, caller) or (router.control if has_drawn else router.by_weight(caller))
+        era: Era = split.by_rule(client, caller) or ("legacy" if has_drawn else split.by_weight(caller))
+        return legacy.name if era == "legacy" else modern.name
 
     # Samples.
 
@@ -172,7 +177,8 @@ class Monitor:
                     record(sample, window_seconds)
                 elif self._settle_error(sample, side):
                     record(sample, window_seconds)
-                    self._is_check_due |= side is self._modern
+                    if side is self._modern:
+                        self._is_check_due, self._is_unreached = True, sample.ending == "unreached"
 
     def _settle_error(self, sample: Sample, side: NamedMeter) -> bool:
         """Give the sample its final ending and subject. False if it is no evidence."""
@@ -218,37 +224,60 @@ class Monitor:
     def _follow_events(self) -> None:
         """A trip here or on another replica holds until a reload anywhere, or a start with other routing."""
         self._events = self._history.events
-        reload = trip = None
+        reload = None
+        found: list[MigrationEvent] = []
         for event in self._events:
             if event.kind in RELOADS:
-                reload, trip = event, None
-            elif event.kind == "trip" and event.routing == self._routing:
-                trip = trip or event
+                reload, found = event, []
+            elif event.routing == self._routing:
+                found.append(event)
         if reload != self._last_reload and self._modern:
             # The errors that came before a reload must not trip the guard again.
             self._last_reload, self._mark = reload, self._modern.meter.health.mark()
-        if trip and not self._trip and self._router:
-            unmoved = "" if self._is_lifted else ". Without lift = true there, modern clients are not moved"
-            log.error(
-                "GUARD TRIPPED for upstream %s: %s. New clients go to %s until the settings are reloaded%s",
-                *(self._router.candidate, trip.text, self._router.control, unmoved),
-            )
-        self._trip = trip
+        trips = [event for event in found if event.kind == "trip"]
+        for trip in trips if self._legacy and self._modern else ():
+            if trip not in self._trips:
+                what = "Its calls" if trip.subject.startswith(TOOL) else "All calls"
+                log.error(
+                    "GUARD TRIPPED for upstream %s: %s. %s go to %s until the settings are reloaded",
+                    *(
+                        self._modern and self._modern.name,
+                        trip.text,
+                        what,
+                        self._legacy and self._legacy.name,
+                    ),
+                )
+        last_words = {it.subject: it.kind for it in found if it.kind in ("needs_session", "ported")}
+        detours = Detours(
+            any(not trip.subject.startswith(TOOL) for trip in trips),
+            _tools(trip.subject for trip in trips),
+            _tools(subject for subject, kind in last_words.items() if kind == "needs_session"),
+        )
+        self._trips = trips
+        if detours != self._detours:
+            self._detours = detours
+            self.rerouted()
 
     def _check_guard(self) -> None:
         guard, legacy, modern, now = self._settings.guard, self._legacy, self._modern, self._clock()
         self._is_check_due, self._next_check = False, now + CHECK_SECONDS
-        if not (legacy and modern and guard.enabled) or self._trip:
+        if not (legacy and modern and guard.enabled) or self._detours.is_all_tripped:
             return
         since = now - guard.window_seconds
         candidate = modern.meter.health.snapshot(modern.name, since, self._mark)
         # An early burst of errors is judged again by the successes that bring the calls up to enough.
         self._has_errors = candidate.recent.errors > 0 and candidate.recent.calls < guard.calls
-        if concern := reason_to_trip(guard, candidate, legacy.meter.health.snapshot(legacy.name, since)):
+        control, moved = legacy.meter.health.snapshot(legacy.name, since), [it.subject for it in self._trips]
+        if concern := reason_to_trip(guard, candidate, control, moved):
             is_cut_short = self._last_reload and self._last_reload.time > since
             period = "after a reload" if is_cut_short else f"within {duration(guard.window_seconds)}"
-            self._history.note("trip", concern.words(period), concern.subject, self._routing)
+            subject = "" if self._is_unreached else concern.subject  # Then no tool is to blame.
+            self._history.note("trip", concern.words(period), subject, self._routing)
             self._follow_events()
+
+
+def _tools(subjects: Iterable[str]) -> frozenset[str]:
+    return frozenset(subject.removeprefix(TOOL) for subject in subjects if subject.startswith(TOOL))
 
 
 def _failed_to_connect(report: CallReport) -> bool:

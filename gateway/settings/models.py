@@ -228,6 +228,7 @@ class Rule(Section):
     version: str | None = None
     principal: str | None = None
     header: dict[HeaderName, str] = {}
+    tool: str | None = None
     upstream: str
 
 

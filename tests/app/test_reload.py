@@ -136,10 +136,12 @@ async def test_a_server_that_is_upgraded_in_place_is_found_to_be_modern(old):
             assert await server_met(gateway) == "scripted"
 
 
-async def test_at_weight_0_a_probe_is_refused_but_other_modern_requests_are_served(old, new):
+async def test_at_weight_0_a_probe_is_refused_and_other_modern_requests_are_lifted(old, new):
     async with Gateway(split(old, new, 0)) as gateway, wire.Client(gateway.url) as client:
         assert (await modern_request(client, "server/discover")).status == 400
-        assert (await modern_request(client, "tools/list").result())["tools"] == []
+        listing = modern_request(client, "tools/list")
+        (await old.next("tools/list")).reply(result={"tools": []})
+        assert ((await listing.result())["tools"], new.received("tools/list")) == ([], [])
 
 
 async def test_a_mirrored_read_is_a_modern_request_that_does_not_hold_up_its_caller(old, new):

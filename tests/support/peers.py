@@ -37,6 +37,10 @@ def formless_sdk_python():
     return _existing(PEERS / "sdk1.9/bin/python", "needs the Python SDK 1.9, which `make ci-peers` installs")
 
 
+def fastmcp_python():
+    return _existing(PEERS / "fastmcp/bin/python", "needs FastMCP, which `make ci-peers` installs")
+
+
 def typescript_sdk2_modules():
     reason = "needs the TypeScript SDK 2.x, which `make ci-peers` installs"
     return _existing(PEERS / "ts2/node_modules", reason)

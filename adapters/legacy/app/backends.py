@@ -1,15 +1,17 @@
-"""LEGACY: a mount as its sessions see it: a `Translate` for a modern server, a `Relay` for an old one."""
+"""LEGACY: a mount as its sessions see it: each is relayed whole, or has its calls routed."""
 
+import asyncio
 from collections.abc import Sequence
 from hashlib import sha256
 from typing import cast
 
+from adapters.legacy.app.routed import Routed
 from adapters.legacy.app.server import LegacyServer
 from adapters.legacy.relay.backend import HeldSessions, Relay
 from adapters.legacy.reshape.roots import RootsPolicy
 from adapters.legacy.servers.roots import RootsFilter
 from adapters.legacy.sessions.lost import NoServer
-from adapters.legacy.sessions.record import RELAYED, Side, read_side
+from adapters.legacy.sessions.record import RELAYED, SessionRecord, Side, read_side
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Backend
 from adapters.legacy.sessions.tapped import TappedBackend, WatchedCall
@@ -45,16 +47,35 @@ class MountBackends:
             **self._named_servers(),
         }
         """With them, the removed ones that still have sessions."""
-        backends = {side: self._backend(side, server) for side, server in self._servers.items()}
-        self._backends = {
-            side: cast(Backend, TappedBackend(it, taps, self._watched)) if taps else it
-            for side, it in backends.items()
-        }
+        self.opening: dict[str, asyncio.Task[None]] = previous.opening if previous else {}
+        self._taps = taps
+        self._untapped = {side: self._backend(side, server) for side, server in self._servers.items()}
+        self._backends = {side: self._tapped(it) for side, it in self._untapped.items()}
+
+    def adopt(self) -> None:
+        self._mount.rerouted = self._sessions.follow_reload
 
     async def choose(self, client: Client, caller: Caller) -> Backend:
         if (member := await self._mount.choose(client, caller)) is None:
             return await self._sessions.backends(self._mount.name).choose(client, caller)
-        return self._backends[_at_url(member) if member.era == "legacy" else Side(member.name)]
+        if member.era != "legacy":
+            return self._backends[Side(member.name)]
+        split, modern = self._mount.sides.monitor.split, self._mount.sides.modern
+        if split and split.names_tools and modern:
+            return self._tapped(self._routed(modern.name, modern.server, starts_on_legacy=True))
+        return self._backends[_at_url(member)]
+
+    def present_relay(self) -> Relay:
+        member = self._mount.sides.legacy or self._mount.sides.modern
+        assert member
+        return cast(Relay, self._untapped[_at_url(member)])
+
+    def relay_of(self, record: SessionRecord) -> Relay | None:
+        if not record.upstream_side:
+            return None
+        if (server := self._servers.get(side := read_side(record.upstream_side))) and not server.is_closed:
+            return cast(Relay, self._untapped[side])
+        return self.present_relay() if self._mount.sides.legacy else None
 
     def named(self, name: str) -> Backend:
         side = read_side(name)
@@ -69,7 +90,7 @@ class MountBackends:
         return NoServer()
 
     async def vouches_for(self, caller: Caller, backend: Backend | None) -> bool:
-        if backend is None:
+        if backend is None or (self._mount.sides.monitor.split and not read_side(backend.name).is_relayed):
             members = self._mount.members.values()
             return await vouch_for(caller, [(it.server, it.era == "legacy") for it in members])
         server = self._servers.get(side := read_side(backend.name))
@@ -97,13 +118,23 @@ class MountBackends:
         lingering = {side: server for side, server in self._servers.items() if self._usage(side).count}
         return lingering | self._named_servers()
 
+    def _tapped(self, backend: Backend) -> Backend:
+        return cast(Backend, TappedBackend(backend, self._taps, self._watched)) if self._taps else backend
+
+    def _routed(self, name: str, server: Server, starts_on_legacy: bool = False) -> Routed:
+        modern = ModernSide(server.stack, self._mount.upstream, self._policy, self.settings.ask)
+        return Routed(name, modern, server.usage, self._mount, self, starts_on_legacy)
+
     def _backend(self, side: Side, server: Server) -> Backend:
         mount, settings, old = self._mount, self.settings, server.old
         is_removed = all(member.server is not server for member in mount.members.values())
         if not (side.is_relayed and isinstance(old, LegacyServer)):
-            upstream = mount.upstream_of(server)
-            modern = ModernSide(server.stack, upstream, self._policy, settings.ask)
-            return Translate(str(side), modern, server.usage, settings, is_removed)
+            if not is_removed:
+                return self._routed(side.upstream, server)
+            modern = ModernSide(
+                server.stack, mount.upstream_of(server.stack, server), self._policy, settings.ask
+            )
+            return Translate(side.upstream, modern, server.usage, settings, is_removed)
         return Relay(
             str(side),
             old.link,

@@ -18,18 +18,15 @@ from adapters.legacy.servers.roots import RootsFilter
 from adapters.legacy.servers.session import OwnSession, send_trial, try_session
 from adapters.legacy.servers.tapped import TappedLink
 from adapters.legacy.servers.url import UrlLink
-from adapters.legacy.settings import LegacySettings
-from gateway.app.mounts.server import Lifted
+from adapters.legacy.settings import LegacySettings, with_legacy_keys
 from gateway.app.several_processes import why_not_held
 from gateway.background import Usage
 from gateway.compare.diff import Level
-from gateway.front.open_listens import OpenListens
 from gateway.login.upstreams import sign_in_of
 from gateway.migration.meter import MeasuredUpstream, Meter
-from gateway.protocol.envelope import LISTEN
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Response
-from gateway.settings.models import CannotRun, UpstreamSettings, naming_mount
+from gateway.settings.models import CannotRun, Settings, UpstreamSettings, naming_mount
 from gateway.upstream.child import Command
 from gateway.upstream.probe import PROBE_SECONDS, Era
 from gateway.upstream.seam import Caller, Notify, OutcomeUnknown, Request, UpstreamFault
@@ -47,12 +44,21 @@ class LegacyServer:
     level: Level = staticmethod(remove_mandated_differences)
 
     def __init__(
-        self, source: UpstreamSettings, settings: LegacySettings, command: Command | None, usage: Usage
+        self,
+        source: UpstreamSettings,
+        settings: LegacySettings,
+        command: Command | None,
+        usage: Usage,
+        meter: Meter,
+        signals: SignalRouter | None,
     ) -> None:
         limits = settings.limits
         self.id = secrets.token_hex(8)
         """The place of sessions on a child or on HTTP+SSE, which live in this object."""
-        self.lifted: Lifted | None = None
+        self._lifted: dict[str, LiftedServer] = {}
+        """By the settings that each depends on. An earlier one keeps its parked calls, and then idles."""
+        self._meter = meter
+        self._signals = signals
         self.fingerprint: object = command and limits.children
         self._settings = settings
         self._usage = usage
@@ -65,10 +71,18 @@ class LegacyServer:
             link = UrlLink(access, limits, source.transport)
         self.link = cast(Link, TappedLink(link, source.url))
 
-    def lift(self, meter: Meter, post: SignalRouter) -> None:
-        is_command = self._children is not None
-        self.lifted = lifted = LiftedServer(self.link, is_command, self._settings, meter, self._usage, post)
-        self.fingerprint = self.fingerprint, lifted.fingerprint
+    def lifted(self, settings: Settings) -> "LiftedServer":
+        assert self._signals is not None
+        settings, is_command = with_legacy_keys(settings), self._children is not None
+        key = repr((is_command and settings.roots, settings.limits.model_dump(include=_LIFT_LIMITS)))
+        if key not in self._lifted:
+            self._lifted[key] = LiftedServer(
+                self.link, is_command, settings, self._meter, self._usage, self._signals
+            )
+        return self._lifted[key]
+
+    def issued(self, params: Fields) -> bool:
+        return has_handle(params)
 
     @property
     def last_words(self) -> str:
@@ -90,8 +104,8 @@ class LegacyServer:
         return await send_trial(self.link, method, params, caller)
 
     async def close(self) -> None:
-        if isinstance(self.lifted, LiftedServer):
-            await self.lifted.close()
+        for lifted in self._lifted.values():
+            await lifted.close()
         await self.link.close()
 
 
@@ -112,11 +126,6 @@ class LiftedServer:
         most = limits.children if is_command else URL_SESSIONS
         pool = SessionPool(link, roots, most, limits.child_idle_seconds)
         self.usage = usage
-        self.listens = OpenListens()
-        self.fingerprint = (
-            is_command and settings.roots,
-            limits.model_dump(include=_LIFT_LIMITS),
-        )
         self._upstream = LiftedUpstream(pool, roots, limits, usage, post)
         # An old server checks no `Mcp-Param-*` header, so the stack does.
         verified = settings.auth.mode != "forward"
@@ -125,17 +134,9 @@ class LiftedServer:
     async def send(self, request: Request, notify: Notify) -> Response:
         try:
             with self.usage:
-                if request.method == LISTEN:
-                    return await self.listens.send(self.stack, request, notify)
                 return await self.stack.send(request, notify)
         except RpcError as refusal:
             return Response(error=refusal.error, status=503 if isinstance(refusal, NoRoom) else None)
-
-    def issued(self, params: Fields) -> bool:
-        return has_handle(params)
-
-    def end_listens(self) -> None:
-        self.listens.end()
 
     async def close(self) -> None:
         await self.stack.close()
@@ -172,7 +173,7 @@ def _may_be_held(upstream: UpstreamSettings) -> bool:
 
 async def _is_held(mount: str, upstream: UpstreamSettings, settings: LegacySettings) -> bool:
     server = LegacyServer(
-        upstream, settings, Command.of(upstream, mount) if upstream.command else None, Usage()
+        upstream, settings, Command.of(upstream, mount) if upstream.command else None, Usage(), Meter(), None
     )
     try:
         with suppress(TimeoutError, UpstreamFault, RpcError):

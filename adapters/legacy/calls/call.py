@@ -36,6 +36,9 @@ class Call(Protocol):
     def tool(self) -> str | None: ...
 
     @property
+    def relayed_to(self) -> str: ...
+
+    @property
     def cause(self) -> Cause | None:
         """Why the call failed, once it has."""
 
@@ -64,6 +67,9 @@ class Call(Protocol):
         """Hold the backend's notes on the call, for when it has to be abandoned."""
 
     def note_tool(self, tool: str | None) -> None: ...
+
+    def note_relayed(self, side: str) -> None:
+        """The call goes to that side, though its session is not relayed whole."""
 
     def note_feature(self, feature: str) -> None:
         """The call used something that only the old era has."""

@@ -65,6 +65,7 @@ class CallDriver(Struct, eq=False):
     _runner: str = ""
     """The name under which this process holds the lease."""
     tool: str | None = None
+    relayed_to: str = ""
     cause: Cause | None = None
     work: Work | None = None
     claimed: CallRecord | None = None
@@ -150,6 +151,9 @@ class CallDriver(Struct, eq=False):
 
     def note_tool(self, tool: str | None) -> None:
         self.tool = tool
+
+    def note_relayed(self, side: str) -> None:
+        self.relayed_to, self.work = side, None
 
     def note_feature(self, feature: str) -> None:
         self._features += (feature,)

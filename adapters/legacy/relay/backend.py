@@ -17,7 +17,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from adapters.legacy.calls.call import Call
-from adapters.legacy.reshape.handshake import client_capabilities
+from adapters.legacy.reshape.handshake import client_capabilities, legacy_capabilities
 from adapters.legacy.reshape.payloads import NULL, as_object
 from adapters.legacy.servers.link import (
     Cursor,
@@ -41,7 +41,7 @@ from gateway.migration.meter import Measurement, Meter
 from gateway.migration.shadow import AskAgain, Shadow
 from gateway.protocol import jsonrpc
 from gateway.protocol.envelope import MRTR_FIELDS, PROGRESS_TOKEN, split_meta
-from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
+from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError, ServerRefusal
 from gateway.protocol.jsonrpc import Fields, Message, Response, encode, fields, load, raw
 from gateway.protocol.rounds import CAPABILITY_OF
 from gateway.settings.models import ToolFilter
@@ -117,6 +117,37 @@ class Relay:
         )
         return record, result
 
+    async def open_for(self, session: Session, caller: Caller) -> None:
+        """Give a routed session a session of its own at this server, as if its client had connected there."""
+        draft = replace(session.record, backend=self.name, upstream_version="")
+        declared = legacy_capabilities(load(draft.capabilities), draft.announces_roots)
+        params = fields(capabilities=declared, clientInfo=draft.client_info)
+        try:
+            opened, greeting = await self.initialize(draft, params, caller)
+        except ServerRefusal as refusal:
+            raise NotSent("The legacy server refused initialize", 502, quoted=f": {refusal}") from None
+
+        def with_session(record: SessionRecord) -> SessionRecord:
+            if record.upstream_side != draft.upstream_side:
+                return record  # Another process was quicker.
+            return replace(
+                record,
+                upstream_side=opened.backend,
+                upstream_session=opened.upstream_session,
+                upstream_version=opened.client.protocol,
+                cookies=opened.cookies,
+            )
+
+        await session.change_even_if_unstored(with_session)
+        if session.ended or session.record.upstream_session != opened.upstream_session:
+            return await end_quietly(self._link, _remote(opened), caller)
+        if session.stream:
+            await session.stream.until_fed()
+        await self.receive(session, Message("2.0", method="notifications/initialized"), caller)
+        if draft.log_level and "logging" in (as_object(load(greeting.get("capabilities", NULL))) or {}):
+            await self._ask_unseen(session, own_request("logging/setLevel", fields(level=draft.log_level)))
+        return None
+
     async def verify(self, caller: Caller, session: Session | None) -> None:
         """Have the server check the caller. A 404 ends no session here: a stranger to it may get one."""
         with self._usage:
@@ -155,7 +186,7 @@ class Relay:
                 session.abandon(call)
             raise
         if (shadow := self._shadow()) and shadow.picks(call.method, request.params or {}):
-            _mirror(shadow, session, call, response, partial(self._ask_again, session, request))
+            _mirror(shadow, session, call, response, partial(self._ask_unseen, session, request))
         return response
 
     async def abandon(self, session: Session, call: Call) -> None:
@@ -249,8 +280,8 @@ class Relay:
         await _store_cookies(session, before, remote)
         return response
 
-    async def _ask_again(self, session: Session, read: Message) -> Response:
-        """Repeat a mirrored read for the shadow. Without `_meta`, the client gets no progress from it."""
+    async def _ask_unseen(self, session: Session, read: Message) -> Response:
+        """Send a request for the gateway's own ends. Without `_meta`, the client gets no progress."""
         params = {key: value for key, value in (read.params or {}).items() if key != "_meta"}
         with self._usage:
             remote, again = _remote(session.record), own_request(read.method or "", params)
@@ -262,7 +293,9 @@ class Relay:
 
 
 def _remote(record: SessionRecord) -> ServerSession:
-    return ServerSession(record.client.protocol, record.upstream_session, dict(record.cookies))
+    return ServerSession(
+        record.upstream_version or record.client.protocol, record.upstream_session, dict(record.cookies)
+    )
 
 
 async def _store_cookies(

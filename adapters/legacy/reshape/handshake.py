@@ -47,6 +47,16 @@ def client_capabilities(
     return capabilities
 
 
+def legacy_capabilities(declared: dict[str, Any], announces_roots: bool) -> dict[str, Any]:
+    """What `client_capabilities` gave, as its client would say it to a legacy server."""
+    capabilities = common_capabilities(declared, ())
+    if "roots" in capabilities and announces_roots:
+        capabilities["roots"] = {"listChanged": True}
+    if capabilities.get("elicitation") == {"form": {}}:
+        capabilities["elicitation"] = {}  # It says the same, and some servers refuse any member.
+    return capabilities
+
+
 def initialize_result(
     discovery: Fields, version: str, deny_extensions: Collection[str], listens: bool = True
 ) -> Fields:

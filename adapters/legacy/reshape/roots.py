@@ -3,6 +3,7 @@
 import logging
 import re
 import unicodedata
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 from urllib.parse import quote, unquote
 
@@ -70,12 +71,16 @@ class RootsPolicy:
         except UNREADABLE as problem:
             raise malformed("inputSchema", problem) from None
 
-    def show_optional(self, tools_result: Fields) -> Fields:
+    def show_optional(self, tools_result: Fields, spared: Collection[str] = ()) -> Fields:
         if not self._rules:
             return tools_result
         shown = dict(tools_result)
         try:
-            reshape_each(shown, "tools", self._with_optional_argument)
+            reshape_each(
+                shown,
+                "tools",
+                lambda it: it if field(it, "name", str) in spared else self._with_optional_argument(it),
+            )
         except UNREADABLE as problem:
             raise malformed("tools/list result", problem) from None
         return shown

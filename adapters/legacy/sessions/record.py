@@ -63,6 +63,12 @@ class SessionRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     mount: str = ""
     subject: str = ""
     """The owner's `subject_of`, which a caller with another token must match."""
+    is_on_legacy_side: bool = False
+    """Its calls go to the legacy side unless something routes them, though it is not relayed whole."""
+    upstream_side: str = ""
+    """In a session whose calls are routed, the `Side` of `upstream_session`, once a call has opened that."""
+    upstream_version: str = ""
+    """The version that this side's server chose."""
 
     @property
     def side(self) -> Side:

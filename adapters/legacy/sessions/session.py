@@ -13,7 +13,7 @@ from adapters.legacy.calls.driver import CallDriver
 from adapters.legacy.calls.record import NeedsAnswers
 from adapters.legacy.reshape.versions import features_of
 from adapters.legacy.sessions.own_stream import Feed, OwnStream
-from adapters.legacy.sessions.record import SessionRecord
+from adapters.legacy.sessions.record import SessionRecord, read_side
 from adapters.legacy.sessions.runtime import Runtime
 from adapters.legacy.settings import LegacyLimits, LegacySettings, Workarounds
 from gateway.front.auth.subjects import is_same_user, names_a_user, subject_of
@@ -345,7 +345,8 @@ class Session:
         person_seconds: float,
         features: tuple[str, ...],
     ) -> None:
-        record, side = self.record, self.record.side
+        record = self.record
+        side = read_side(call.relayed_to or record.backend)
         self.runtime.observe(
             CallReport(
                 self.client,

@@ -1,5 +1,6 @@
 """LEGACY sessions served by a 2026-07-28 server: each method answered here, or sent on without state."""
 
+from collections.abc import Collection
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -115,7 +116,7 @@ class Translate:
                 exchange = Exchange(session, call, work, self._side)
                 if method == "tools/call":
                     call.note_tool(tool := required(work.params, "name", str))
-                    is_scoped = self._policy.covers(tool) and self._settings.tools.admits(tool)
+                    is_scoped = self._policy.covers(tool) and await self._takes_roots(exchange, tool)
                     if is_scoped and (asked := await scope.begin(exchange, tool)):
                         return asked
                 outcome = await rounds.run(exchange, [])
@@ -149,6 +150,9 @@ class Translate:
 
     async def end(self, record: SessionRecord, caller: Caller) -> None:
         """A stateless server never knew of the session."""
+
+    async def _takes_roots(self, exchange: Exchange, tool: str) -> bool:
+        return self._settings.tools.admits(tool)
 
     async def _discover(self, meta: Fields, caller: Caller, fresh: bool) -> Fields:
         with self._usage:
@@ -204,8 +208,11 @@ class Translate:
             if "nextCursor" in result and session.workarounds.merge_pages:
                 result = await _with_later_pages(exchange, result)
             if call.method == "tools/list" and "roots" in load(session.record.capabilities):
-                result = self._policy.show_optional(result)
+                result = self._policy.show_optional(result, self._tools_without_roots())
         return Response(downgrade.result(call.method, result, session.features, wrapped))
+
+    def _tools_without_roots(self) -> Collection[str]:
+        return ()
 
     async def _wraps_output(self, exchange: Exchange, name: str) -> bool:
         # The tool has run: a list that fails now must not cost the client its result.

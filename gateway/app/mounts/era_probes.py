@@ -10,7 +10,6 @@ from gateway.app.mounts.members import Member
 from gateway.background import BackgroundTasks
 from gateway.backoff import Backoff
 from gateway.migration.history import History
-from gateway.protocol.errors import RpcError
 from gateway.upstream.probe import Era
 from gateway.upstream.seam import Caller, Challenge, NotSent, UpstreamFault
 
@@ -111,27 +110,14 @@ async def _displaces(member: Member, rival: Member, caller: Caller) -> bool:
     A wrong path, or a proxy with nothing behind it yet, refuses the probe just as a legacy server does.
     """
     return (
-        _may_change(rival)
-        and await _takes_sessions(member, caller)
-        and not await _takes_sessions(rival, caller)
+        _may_change(rival) and await member.takes_sessions(caller) and not await rival.takes_sessions(caller)
     )
 
 
 async def _announce_if_legacy(member: Member, caller: Caller, doubt: UpstreamFault) -> None:
     """An HTTP+SSE server turns the probe away as a wrong URL does. Only a handshake tells them apart."""
     with suppress(Challenge):
-        if not await _takes_sessions(member, caller):
+        if not await member.takes_sessions(caller):
             log.warning("Upstream %s answers as no MCP server of either era: %s", member.name, doubt)
             return
     log.info("Upstream %s is a legacy server", member.name)
-
-
-async def _takes_sessions(member: Member, caller: Caller) -> bool:
-    assert member.server.old
-    try:
-        await member.server.old.try_session(caller)
-    except Challenge:
-        raise
-    except (UpstreamFault, RpcError):
-        return False
-    return True

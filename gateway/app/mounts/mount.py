@@ -2,32 +2,37 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from yarl import URL
 
-from gateway.app.mounts.asking import ModernWay
 from gateway.app.mounts.era_probes import Prober
 from gateway.app.mounts.members import Member, is_proved, open_members
-from gateway.app.mounts.routed_listens import RoutedListen, RoutedListens
+from gateway.app.mounts.modern_calls import AwaitingProbe, ModernCall, RoutedCall, RoutedListen
 from gateway.app.mounts.server import Process, Server
-from gateway.app.mounts.sides import SideOfState, Sides, place
+from gateway.app.mounts.sides import Sides, place
 from gateway.ask.wrapper import AskingUpstream
-from gateway.front.modern import NOT_SERVED, Choice
+from gateway.front.modern import Choice
 from gateway.front.tool_filter import FilteredUpstream
 from gateway.login.upstreams import announce_shared
 from gateway.migration.history import History
 from gateway.migration.shadow import check_shadow
 from gateway.protocol.envelope import LISTEN
-from gateway.protocol.errors import INVALID_REQUEST, error
-from gateway.protocol.faults import Cause
-from gateway.protocol.jsonrpc import Response
 from gateway.settings.models import Settings
-from gateway.telemetry.causes import Failure
-from gateway.telemetry.report import UNDETECTED, CallReport, Client
-from gateway.upstream.seam import Caller, Challenge, Notify, NotSent, Request, Upstream, UpstreamFault
+from gateway.telemetry.report import CallReport, Client
+from gateway.upstream.proofs import DISCOVER
+from gateway.upstream.seam import (
+    Caller,
+    Challenge,
+    Notify,
+    NotSent,
+    Request,
+    Sending,
+    Upstream,
+    UpstreamFault,
+)
 
 log = logging.getLogger("eragate")
 
@@ -47,11 +52,16 @@ class Mount:
         earlier = previous.members.values() if previous else ()
         self.members: dict[str, Member] = open_members(name, settings, process, earlier) if is_served else {}
         self.history: History = previous.history if previous else History()
-        self.sides = Sides(settings, self.members.values(), self.history)
         self.process = process
-        self._ways = self._open_ways()
-        self._listens: RoutedListens = previous._listens if previous else RoutedListens()
-        self._was_tripped = False
+        self.reroutes: int = previous.reroutes if previous else 0
+        """Counts the reloads and trips that may have changed what clients' lists hold."""
+        self.rerouted: Callable[[], None] = lambda: None
+        """Called when that count goes up between reloads."""
+        self.sides = self._open_sides()
+        servers = [member.server for member in self.members.values()]
+        self.upstream = self.upstream_of(self, servers[0] if len(servers) == 1 else None)
+        """What serves each call but a relayed one: `ask`, the tool filter and then `send`."""
+        self._listens: set[RoutedListen] = previous._listens if previous else set()
         self._prober = Prober(self.members.values(), self.history, self._era_found)
         self.successor: Mount | None = None
 
@@ -72,7 +82,9 @@ class Mount:
         self.sides.stop()
         if successor:
             successor.sides.monitor.take_over(self.sides.monitor)
-            self._listens.review(successor._side_of_listen)
+            is_rerouted = bool(self.sides.monitor.split or successor.sides.monitor.split)
+            successor.reroutes = self.reroutes + is_rerouted
+            successor._review_listens(is_rerouted)
 
     async def choose(self, client: Client, caller: Caller) -> Member | None:
         """The upstream for a new session. None if a reload came meanwhile: then ask the mount's successor."""
@@ -86,11 +98,13 @@ class Mount:
             if (presumed := self._route_modern(client, caller, method)) is None:
                 return None
             if presumed.era:
-                name = presumed.name
-                return Choice(
-                    name, self._way_of_listen(client, name) if method == LISTEN else self._ways[name]
-                )
-        return _AwaitingProbe(partial(self._choose_modern_later, client, presumed)).choice
+                return self._choice(presumed, client, caller, method)
+        return AwaitingProbe(partial(self._choose_modern_later, client, presumed)).choice
+
+    def send(self, request: Request, notify: Notify) -> Sending:
+        sides = self.sides
+        server = sides.router or (sides.modern.server.stack if sides.modern else sides.lifted())
+        return server.send(request, notify)
 
     def is_proved(self, caller: Caller, may_ask: bool = True) -> bool:
         """Whether the caller is more than a token that anyone could invent. This never waits."""
@@ -101,39 +115,34 @@ class Mount:
         if is_refused and report.is_relayed and self.sides.legacy:
             self._prober.probe_in_background(self.sides.legacy)
         self.sides.monitor.observe(report)
-        if self.sides.monitor.has_tripped != self._was_tripped:
-            self._was_tripped = not self._was_tripped
-            self._listens.review(self._side_of_listen)
+        if report.cause and report.cause.remedy == "tool_list" and self.sides.router:
+            self.sides.router.doubt_lists()
 
     def snapshot(self) -> dict[str, Any]:
         return self.sides.monitor.snapshot([name for name, it in self.members.items() if it.era is None])
 
-    def upstream_of(self, server: Server, upstream: Upstream | None = None) -> AskingUpstream:
-        """A server behind the mount's tool filter and `ask`."""
-        shown = self.name or (server.url and URL(server.url).host) or ""
-        upstream = upstream or server.stack
+    def upstream_of(self, upstream: Upstream, server: Server | None) -> AskingUpstream:
+        """An upstream behind the mount's tool filter and `ask`, whose page names the server's host."""
+        shown = self.name or (server and server.url and URL(server.url).host) or ""
         if not self.settings.tools.admits_all:
             upstream = FilteredUpstream(upstream, self.settings.tools)
         return AskingUpstream(upstream, self.process.questions, self.settings, shown)
 
-    def _open_ways(self) -> dict[str, ModernWay]:
-        """How modern clients reach each member, by its name."""
-        ways, legacy, modern = {}, self.sides.legacy, self.sides.modern
-        for member in self.members.values():
-            name, server = member.name, member.server
-            upstream: Upstream = server.lifted if server.lifted and member.is_lifted else server.stack
-            if legacy and modern and legacy.is_lifted and (lifted := legacy.server.lifted):
-                upstream = SideOfState(lifted.issued, upstream, lifted, modern.server.stack)
-            listened_to = server.lifted if server.lifted and member.is_lifted else server
-            upstream = self.upstream_of(server, upstream)
-            ways[name] = ModernWay(server.usage, listened_to, upstream, self.settings.ask)
-        return ways
+    def _open_sides(self) -> Sides:
+        sides = Sides(self.settings, self.members.values(), self.history)
+        sides.monitor.rerouted = self._follow_detours
+        return sides
+
+    def _follow_detours(self) -> None:
+        if self.sides.monitor.split and not self.successor:
+            self.reroutes += 1
+            self._review_listens(is_rerouted=True)
+            self.rerouted()
 
     def _era_found(self) -> None:
         if place(self.members.values()) != (self.sides.legacy, self.sides.modern):
             self.sides.stop()
-            self.sides = Sides(self.settings, self.members.values(), self.history)
-        self._ways = self._open_ways()
+            self.sides = self._open_sides()
 
     def _route(self, client: Client, caller: Caller) -> Member:
         if name := self.sides.monitor.route(client, caller):
@@ -141,20 +150,37 @@ class Mount:
         raise NotSent("The upstreams have just been replaced; try again")
 
     def _route_modern(self, client: Client, caller: Caller, method: str) -> Member | None:
-        """Without lifting only `server/discover` is routed: a client that is past it cannot fall back."""
-        if self.sides.lifts:
-            return self.members[self.sides.monitor.route_lifted(client, caller)]
-        if method == "server/discover" and self._route(client, caller) is not self.sides.modern:
-            return None
-        return self.sides.modern
+        """Without `lift`, a probe that lands on the legacy side is turned away, so its client falls back."""
+        sides = self.sides
+        if method == DISCOVER and not sides.lifts:
+            return sides.modern if self._route(client, caller) is sides.modern else None
+        if sides.router and sides.legacy:
+            return sides.on(sides.router.usual_side(sides.router.route_of(client, caller), caller))
+        return sides.legacy if sides.lifts else sides.modern
 
-    def _way_of_listen(self, client: Client, name: str) -> Upstream:
-        way = self._ways[name]
-        return RoutedListen(self._listens, client, name, way) if self.sides.lifts else way
+    def _choice(self, member: Member, client: Client, caller: Caller, method: str) -> Choice:
+        sides = self.sides
+        if method == LISTEN:
+            listen = RoutedListen(
+                self._listens, client, caller, self._listened_to(member), bool(sides.monitor.split)
+            )
+            return Choice(member.name, listen)
+        call = ModernCall((sides.modern or member).server.usage, self.upstream, self.settings.ask)
+        if not (sides.router and sides.legacy):
+            return Choice(member.name, call)
+        route = sides.router.route_of(client, caller)
+        if sides.modern and not sides.modern.era and member is sides.legacy:
+            route.home = "legacy"
+        return RoutedCall(member.name, call, route, sides).choice
 
-    def _side_of_listen(self, client: Client, caller: Caller) -> str | None:
-        member = self._route_modern(client, caller, LISTEN)
-        return member.name if member else None
+    def _listened_to(self, member: Member) -> Upstream:
+        return self.sides.lifted() if member is self.sides.legacy else member.server
+
+    def _review_listens(self, is_rerouted: bool) -> None:
+        for listen in list(self._listens):
+            member = None if is_rerouted else self._route_modern(listen.client, listen.caller, LISTEN)
+            if member is None or self._listened_to(member) is not listen.server:
+                listen.end(is_rerouted)
 
     async def _choose_modern_later(
         self, client: Client, presumed: Member | None, request: Request
@@ -165,12 +191,11 @@ class Mount:
         )
         if self.successor:
             return await self.successor._choose_modern_later(client, None, request)
-        if not (member and (member.era == "modern" or member.is_lifted)):
+        sides = self.sides
+        is_lifted = sides.lifts or (sides.modern is not None and request.method != DISCOVER)
+        if member is None or (member.era != "modern" and not is_lifted):
             return None
-        name = member.name
-        return Choice(
-            name, self._way_of_listen(client, name) if request.method == LISTEN else self._ways[name]
-        )
+        return self._choice(member, client, caller, request.method)
 
     async def _settled(self, route: Callable[[], Member | None], caller: Caller) -> Member | None:
         """The member that `route` gives, once its era is known; else the legacy one, which served before."""
@@ -197,19 +222,3 @@ class Mount:
                 raise
             return fallback
         return member
-
-
-class _AwaitingProbe:
-    """Stands in for the modern server while finding it takes a probe. Then `choice` gets its name."""
-
-    def __init__(self, choose: Callable[[Request], Awaitable[Choice | None]]) -> None:
-        self.choice = Choice(UNDETECTED, self)
-        self._choose = choose
-
-    async def send(self, request: Request, notify: Notify) -> Response:
-        if found := await self._choose(request):
-            self.choice.name = found.name
-            return await found.upstream.send(request, notify)
-        return Failure(
-            error=error(INVALID_REQUEST, NOT_SERVED), status=400, cause=Cause(NOT_SERVED, "version")
-        )

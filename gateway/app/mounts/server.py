@@ -25,7 +25,7 @@ from gateway.upstream.seam import Caller, Notify, NotSent, Request, Upstream, Up
 from gateway.upstream.stack import Stack
 from gateway.upstream.stdio import StdioUpstream
 
-_ROUTING_KEYS = {"weight", "era", "shared_state"}
+_ROUTING_KEYS = {"weight", "era", "shared_state", "lift"}
 """Keys of an upstream that change nothing in how its server is reached."""
 _SERVER_LIMITS = {
     *("message_bytes", "connect_seconds", "server_seconds", "attempts", "retry_seconds"),
@@ -33,20 +33,17 @@ _SERVER_LIMITS = {
 }
 
 
-class Lifted(Upstream, Protocol):
-    """A legacy server as 2026-07-28 clients reach it."""
+class OldServer(Protocol):
+    """A server as the adapter reaches it, should it be a legacy one."""
+
+    fingerprint: object
+
+    def lifted(self, settings: Settings) -> Upstream:
+        """The server as 2026-07-28 clients reach it. It is the same for as long as its settings are."""
 
     def issued(self, params: Fields) -> bool:
         """Whether these are the params of a retry of a lifted call."""
 
-    def end_listens(self) -> None: ...
-
-
-class OldServer(Protocol):
-    """A server as the adapter reaches it, should it be a legacy one."""
-
-    lifted: Lifted | None
-    fingerprint: object
     level: Level
     """For comparing its answers with a modern server's."""
 
@@ -126,8 +123,6 @@ class Server:
             ]
         self.meter = Meter()
         self.old = process.open_old(self, source, settings) if isinstance(source, UpstreamSettings) else None
-        self.lifted = self.old.lifted if self.old else None
-        """Serves 2026-07-28 clients, for as long as the server is a legacy one."""
         reached_by.append(self.old and self.old.fingerprint)
         self.fingerprint = reached_by, verified, limits.model_dump(include=_SERVER_LIMITS)
         measured = MeasuredUpstream(TappedServer(self.bare, self.url), self.meter)
@@ -160,8 +155,6 @@ class Server:
     def end_listens(self) -> None:
         """The settings no longer name this server, so its listeners must ask again, and be routed anew."""
         self._listens.end()
-        if self.lifted:
-            self.lifted.end_listens()
 
     async def close(self) -> None:
         self.is_closed = True

@@ -1,17 +1,16 @@
 """A mount's legacy and modern side, and the migration between them."""
 
 import logging
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Collection
 
 from gateway.app.mounts.members import Member
 from gateway.migration.history import History
 from gateway.migration.monitor import Monitor, NamedMeter
+from gateway.migration.router import LegacySide, Router
 from gateway.migration.shadow import Shadow
-from gateway.protocol.envelope import MRTR_FIELDS
-from gateway.protocol.jsonrpc import Fields
 from gateway.settings.models import Settings
-from gateway.upstream.seam import Notify, Request, Sending, Upstream
+from gateway.upstream.probe import Era
+from gateway.upstream.seam import Upstream
 
 log = logging.getLogger("eragate")
 
@@ -21,9 +20,16 @@ class Sides:
 
     def __init__(self, settings: Settings, members: Collection[Member], history: History) -> None:
         self.legacy, self.modern = legacy, modern = place(members)
-        self.lifts = bool(legacy and legacy.server.lifted)
-        """Modern clients may be sent to the legacy side."""
+        self.lifts = bool(legacy and settings.upstreams[legacy.name].lift)
+        """A 2026-07-28 client that belongs to the legacy side is served there, and not told to fall back."""
+        self._settings = settings
+        self._lifted: Upstream | None = None
         self.monitor = Monitor(settings, _watched(legacy), _watched(modern), history)
+        self.router: Router | None = None
+        if modern and (old := (legacy or modern).server.old):
+            side = LegacySide(self.lifted, old.issued, (legacy or modern).takes_sessions)
+            pages = settings.limits.list_pages
+            self.router = Router(modern.server.stack, side, self.monitor, lambda: bool(modern.era), pages)
         self.shadow: Shadow | None = None
         if (wanted := settings.shadow) and modern and wanted.upstream == modern.name:
             old = legacy.server.old if legacy else None
@@ -31,7 +37,19 @@ class Sides:
         elif wanted and legacy:
             log.warning("Nothing is mirrored: shadow.upstream names %s, the legacy server", legacy.name)
 
+    def on(self, era: Era | None) -> Member | None:
+        return self.legacy if era == "legacy" else self.modern if era else None
+
+    def lifted(self) -> Upstream:
+        """The legacy side as 2026-07-28 clients reach it. A server of both eras is its own."""
+        member = self.legacy or self.modern
+        assert member and member.server.old
+        self._lifted = self._lifted or member.server.old.lifted(self._settings)
+        return self._lifted
+
     def stop(self) -> None:
+        if self.router:
+            self.router.stop()
         if self.shadow:
             self.shadow.stop()
 
@@ -47,22 +65,3 @@ def place(members: Collection[Member]) -> tuple[Member | None, Member | None]:
     if len(unknown) == 1:
         known["legacy" if "modern" in known else "modern"] = unknown[0]
     return known.get("legacy"), known.get("modern")
-
-
-@dataclass(frozen=True)
-class SideOfState:
-    """An `Upstream` that keeps a call on the server where it began, even if the routing has changed.
-
-    A retry goes to the side that issued its state, a task's requests to the modern side, and the rest to
-    `usual`. It lies beneath `ask`, which wraps a server's state in its own.
-    """
-
-    is_lifted: Callable[[Fields], bool]
-    usual: Upstream
-    lifted: Upstream
-    modern: Upstream
-
-    def send(self, request: Request, notify: Notify) -> Sending:
-        if request.params.keys().isdisjoint(MRTR_FIELDS) and not request.method.startswith("tasks/"):
-            return self.usual.send(request, notify)
-        return (self.lifted if self.is_lifted(request.params) else self.modern).send(request, notify)

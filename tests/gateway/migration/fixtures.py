@@ -44,7 +44,7 @@ class Worker:
     def tripped(self):
         """With every sample judged, as for a snapshot."""
         self.monitor._judge(is_urgent=True)
-        return self.monitor.has_tripped
+        return bool(self.detours.is_all_tripped or self.detours.tripped)
 
     def reload(self, percent=50, **rest):
         self.front(settings(percent, **rest), "old", "new")

@@ -7,7 +7,7 @@ from tests.gateway.migration.fixtures import NEW_CLIENT, OLD_CLIENT, Worker
 
 
 @pytest.mark.parametrize("ending", ["failed", "refused", "unreached", "incapable"])
-def test_a_failing_candidate_loses_new_clients_loudly_until_a_reload(ending, caplog):
+def test_a_failing_candidate_loses_its_calls_loudly_until_a_reload(ending, caplog):
     worker = Worker(100, rules=[{"client": "agent", "upstream": "new"}])
     worker.calls(49, ending=ending)
     assert worker.route(OLD_CLIENT, Caller()) == "new"
@@ -15,10 +15,23 @@ def test_a_failing_candidate_loses_new_clients_loudly_until_a_reload(ending, cap
     assert worker.tripped
     worker.now += 3600
     worker.calls(1000)
-    assert [worker.route(client, Caller()) for client in (OLD_CLIENT, NEW_CLIENT)] == ["old", "old"]
+    is_down = ending == "unreached"
+    assert worker.detours == (is_down, frozenset(() if is_down else "t"), frozenset())
+    assert {worker.route(client, Caller()) for client in (OLD_CLIENT, NEW_CLIENT)} == {
+        "old" if is_down else "new"
+    }
     assert [record.levelname for record in caplog.records if "GUARD" in record.message] == ["ERROR"]
     worker.reload(100)
-    assert worker.route(OLD_CLIENT, Caller()) == "new"
+    assert (worker.route(OLD_CLIENT, Caller()), worker.tripped) == ("new", False)
+
+
+def test_each_tool_trips_by_itself():
+    worker = Worker()
+    worker.calls(60, tool="sound")
+    for broken in "ab":
+        worker.calls(30, ending="failed", tool=broken)
+        assert worker.tripped
+    assert worker.detours == (False, {"a", "b"}, set())
 
 
 def test_errors_from_before_a_reload_stay_in_view_but_do_not_trip_it_again():

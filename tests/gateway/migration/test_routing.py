@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from multidict import CIMultiDict
 
 from gateway.migration.history import FALLBACK_SECONDS
+from gateway.migration.routing import Facts, decide
 from gateway.upstream.seam import Caller
 from tests.gateway.migration.fixtures import NEW_CLIENT, OLD_CLIENT, Worker
 
@@ -88,3 +89,30 @@ def test_the_first_matching_rule_wins():
     worker = Worker(100, rules=rules)
     assert worker.route(OLD_CLIENT, Caller(principal="alice")) == "new"
     assert worker.route(OLD_CLIENT, Caller()) == "old"
+
+
+@pytest.mark.parametrize(
+    ("facts", "side"),
+    [
+        ({}, "modern"),
+        ({"home": "legacy"}, "legacy"),
+        ({"home": "legacy", "ruled": "modern"}, "modern"),
+        ({"share": 0}, "legacy"),
+        ({"share": 0, "ruled": "modern"}, "modern"),
+        ({"is_tripped": True, "ruled": "modern"}, "legacy"),
+        ({"needs_session": True, "ruled": "modern"}, "legacy"),
+        ({"only_on": "legacy", "ruled": "modern"}, "legacy"),
+        ({"only_on": "modern", "home": "legacy", "ruled": "legacy"}, "modern"),
+        ({"only_on": "modern", "is_tripped": True, "ruled": "modern"}, None),
+        ({"only_on": "modern", "share": 0}, None),
+        ({"only_on": "modern", "share": 0, "ruled": "modern"}, "modern"),
+    ],
+)
+def test_lists_come_before_trips_and_those_before_rules_and_weights(facts, side):
+    assert decide(Facts(**{"home": "modern", "share": 0.5} | facts)).side == side
+
+
+def test_a_rule_that_names_a_tool_chooses_no_sessions_side():
+    worker = Worker(0, rules=[{"tool": "*", "upstream": "new"}])
+    assert worker.route(OLD_CLIENT, Caller()) == "old"
+    assert worker.split.by_rule(OLD_CLIENT, Caller(), "any") == "modern"

@@ -95,20 +95,6 @@ def test_errors_beyond_chance_but_within_the_margin_are_not_called_chance():
     assert "count for 5 minutes" in worker.status()["raise_weight"]["next"]
 
 
-@pytest.mark.parametrize("lift", [False, True])
-def test_a_trip_and_a_rollback_say_if_modern_clients_are_left_behind(lift, caplog):
-    def warnings():
-        verdict = worker.status()["raise_weight"]
-        return "Modern clients still reach it" in verdict["next"], "lift = true on old" in verdict["next"]
-
-    worker = Worker(lift=lift)
-    worker.calls(60, ending="failed")
-    assert warnings() == (not lift, not lift)
-    assert ("modern clients are not moved" in caplog.text) != lift
-    worker.reload(0, lift=lift)
-    assert warnings() == (not lift, not lift)
-
-
 def test_errors_that_only_one_caller_has_had_wait_for_another():
     worker = Worker()
     worker.calls(100)

@@ -45,7 +45,9 @@ class ModernClient(wire.Client):
 
 
 class OldServer(LegacyServer):
-    """It offers everything, lists no tools, and opens each session's own stream by itself."""
+    """It offers everything, lists `tools`, and opens each session's own stream by itself."""
+
+    tools = ()
 
     holds_handshakes = False
     """It leaves `initialize` to the test."""
@@ -64,7 +66,7 @@ class OldServer(LegacyServer):
         elif it.kind == "GET":
             await it.event()
         elif it.kind in ("tools/list", "logging/setLevel", "resources/subscribe", "resources/unsubscribe"):
-            it.reply(result={"tools": []} if it.kind == "tools/list" else {})
+            it.reply(result={"tools": list(self.tools)} if it.kind == "tools/list" else {})
         else:
             return await super()._serve(request)
         self.received.append(it)

@@ -23,12 +23,13 @@ async def migration(percent, **rest):
         ScriptedServer([tool("act")]) as new,
         Gateway(split(old, new, percent, **rest)) as gateway,
     ):
+        old.tools = [tool("act") | {"description": "old"}]
         yield old, new, gateway
 
 
 async def side_of(gateway, **who):
     async with ModernClient(gateway.url, **who) as client:
-        return "new" if (await client.request("tools/list").result())["tools"] else "old"
+        return (await client.request("tools/list").result())["tools"][0].get("description", "new")
 
 
 async def test_without_the_key_a_modern_client_is_refused_and_told_of_it():
@@ -87,6 +88,7 @@ async def test_a_modern_client_keeps_working_through_a_guard_trip_and_is_told_to
         call = client.call("act")
         (await old.next("tools/call")).reply(result=text("done"))
         assert (await call.result())["content"] == text("done")["content"]
+        await listen.next("notifications/tools/list_changed")
         assert (await listen.result())["resultType"] == "complete"
         assert gateway.core.snapshot()[""]["legacy"]["recent"]["calls"] > 0
 
@@ -106,4 +108,5 @@ async def test_a_listen_that_waited_for_a_probe_is_told_to_listen_again_when_its
             await (await new.next("subscriptions/listen")).acknowledge()
             await listen.next()
             await gateway.reload(split(old, new, 0, new_era="auto"))
+            await listen.next("notifications/tools/list_changed")
             assert (await listen.result())["resultType"] == "complete"
