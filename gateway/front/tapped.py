@@ -85,7 +85,11 @@ async def _send(
 
     message = Message("2.0", method=request.method, params={**request.params, "_meta": raw(request.meta)})
     crossing = Crossing(call, server is not None, message, server, is_request=True).show()
+    sent = replace(request, meta=request.meta | crossing.context)
     with awaiting(crossing):
-        response = await upstream.send(replace(request, meta=request.meta | crossing.context), show)
+        try:
+            response = await upstream.send(sent, show)
+        finally:
+            message.id = sent.sent_id if server else None
     crossing.end(response)
     return response

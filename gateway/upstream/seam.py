@@ -57,6 +57,8 @@ class Request(Struct, gc=False):
     """`Mcp-Param-*` headers. None means that the gateway originates the request and works them out."""
     fresh: bool = False
     """The server itself must answer, not a cache."""
+    sent_id: int | None = None
+    """The id under which it last went on a wire, for spans."""
 
 
 Notify = Callable[[Notification], Awaitable[None]]

@@ -33,7 +33,7 @@ class TooLarge(OutcomeUnknown):
 
 def encode_outgoing(request: Request, id: int) -> bytes:
     """The request as bytes. Its id is its progress token too: two clients may choose the same token."""
-    meta = request.meta
+    request.sent_id, meta = id, request.meta
     if PROGRESS_TOKEN in meta:
         meta = {**meta, PROGRESS_TOKEN: raw(id)}
     sent = request.caller.headers

@@ -116,6 +116,7 @@ async def test_an_old_clients_elicitation_is_one_trace_of_spans_and_reads_in_ord
     assert {it.span.kind for it in steps} == {Span.SPAN_KIND_CLIENT}
     for round in steps[::2]:
         assert [it.service for it in children(received, round.span.span_id)] == ["greeter"]
+        assert round.attributes["jsonrpc.request.id"].isdigit()
         address = {"server.address": "127.0.0.1", "server.port": URL(server.url).port}
         assert round.attributes.items() >= {"mcp.protocol.version": "2026-07-28", **address}.items()
     question = steps[1].attributes
