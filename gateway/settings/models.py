@@ -160,7 +160,8 @@ class UpstreamKeys(Section):
 
     url: Url | None = None
     command: tuple[str, ...] = ()
-    env: dict[str, str] = {}
+    env: dict[str, str | None] = {}
+    """None, which a servers file can give, withholds a variable."""
     cwd: Path | None = None
     era: Literal["auto", "modern", "legacy"] = "auto"
     transport: Literal["http", "sse"] | None = None
@@ -187,7 +188,8 @@ class UpstreamKeys(Section):
 
     @model_validator(mode="after")
     def _note_secrets(self) -> Self:
-        SECRETS.note_written([("url", self.url or ""), *self.headers.items(), *self.env.items()])
+        SECRETS.note_written([("url", self.url or ""), *self.headers.items()])
+        SECRETS.note_written((name, value or "") for name, value in self.env.items())
         SECRETS.note_arguments(self.command)
         return self
 

@@ -53,8 +53,8 @@ class Command:
     """What to start, and where. Its arguments and variables may hold secrets, so it is never logged."""
 
     argv: tuple[str, ...] = field(repr=False)
-    env: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """Variables that the child gets on top of those that it inherits."""
+    env: Mapping[str, str | None] = field(default_factory=dict, repr=False)
+    """Variables that the child gets on top of those that it inherits. None withholds one."""
     cwd: Path | None = None
     mount: str = ""
     """The name of the mount that it serves. That of `/mcp` is empty."""
@@ -70,7 +70,8 @@ class Command:
 
     def environment(self) -> dict[str, str]:
         spelt = str.upper if sys.platform == "win32" else str  # Windows ignores the case of names.
-        return SECRETS.inherited() | {spelt(name): value for name, value in self.env.items()}
+        merged = SECRETS.inherited() | {spelt(name): value for name, value in self.env.items()}
+        return {name: value for name, value in merged.items() if value is not None}
 
 
 async def start_child(command: Command, limit: int, take: TakeMessage, lose: LoseAnswer) -> "ChildProcess":

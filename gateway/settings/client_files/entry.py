@@ -17,6 +17,7 @@ _URL_KEYS = ("httpUrl", "serverUrl", "url")
 LOCATION_KEYS = (*_URL_KEYS, "command")
 # An entry's `type`, or mcp-remote's `--transport`.
 _TRANSPORTS = {"sse": "sse", "sse-only": "sse", "http": "http", "http-only": "http"}
+_CODEX_PASSES = {"HOME", "LANG", "LC_ALL", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "TZ", "USER"}
 
 _NO_SANDBOX = "{} asks for a sandbox, and the gateway has none. Remove that key to run it unconfined"
 
@@ -125,6 +126,7 @@ class EntryReader:
         remote = as_mcp_remote(words, self._name)
         if launches_gateway(words) and not remote:
             raise Skipped("it runs eragate itself")
+        withheld = self._withheld()
         env = self._environment()
         written = _text(self._unread.pop("cwd", ""), "cwd")
         cwd = self._variables.path(written, "cwd") if written else self._variables.start
@@ -138,7 +140,8 @@ class EntryReader:
         command[0] = os.path.expanduser(command[0])
         if self._dialect == "vscode":
             command = [_with_home(word) for word in command]
-        return {"command": command, "env": self._variables.passed_on | env, "cwd": cwd and str(cwd)}
+        variables = dict.fromkeys(withheld) | self._variables.passed_on | env
+        return {"command": command, "env": variables, "cwd": cwd and str(cwd)}
 
     def _from_mcp_remote(self, remote: McpRemote, env: dict[str, str], cwd: Path | None) -> dict[str, Any]:
         expand = self._variables.of_mcp_remote(env).expand
@@ -172,6 +175,15 @@ class EntryReader:
             # Cursor and Zed take a whole command line here. A path with a space in it is still one word.
             command = split_line(line) if re.match(r"[\w.-]+\s", line) and not arguments else [line]
         return [_text(word, "command") for word in command] + [_text(word, "args") for word in arguments]
+
+    def _withheld(self) -> list[str]:
+        """Those of the gateway's variables that the client would not pass on."""
+        if self._dialect == "codex" and os.name == "posix":
+            return [name for name in os.environ if name not in _CODEX_PASSES]
+        if self._dialect != "vscode" or not isinstance(table := self._unread.get("env"), dict):
+            return []
+        self._unread["env"] = {name: value for name, value in table.items() if value is not None}
+        return [name for name, value in table.items() if value is None]
 
     def _environment(self) -> dict[str, str]:
         known = self._variables.values

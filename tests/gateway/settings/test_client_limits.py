@@ -226,6 +226,20 @@ def test_an_entry_on_http_sse_is_legacy_without_a_probe(serve):
     assert (upstream.transport, upstream.era) == ("sse", "legacy")
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"config.toml": 'mcp_servers.it = { command = "run", env_vars = ["B"] }'},
+        {"mcp.json": {"servers": {"it": RUN | {"env": {"A": None}}}}},
+    ],
+)
+def test_a_child_lacks_the_variables_that_its_client_withholds(serve, monkeypatch, files):
+    for name in "AB":
+        monkeypatch.setenv(name, "value")
+    got = Command.of(serve(files).settings.mounts()["it"].upstreams["it"]).environment()
+    assert {"A", "B", "HOME", "PATH"} & got.keys() == {"B", "HOME", "PATH"}
+
+
 def test_ordinary_settings_are_not_taken_for_secrets(serve, monkeypatch):
     monkeypatch.setenv("HOST", "crm.example")
     entries = {

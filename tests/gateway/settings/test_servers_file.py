@@ -45,6 +45,9 @@ def read(project):
         file.write_bytes(text if isinstance(text, bytes) else text.encode())
         result = read_servers_file(file, **options)
         assert SECRET not in repr(result)
+        for server in (each for each in result.servers.values() if "env" in each):
+            # What is withheld depends on who runs the tests.
+            server["env"] = {name: value for name, value in server["env"].items() if value is not None}
         return result
 
     return read
@@ -516,7 +519,7 @@ def test_keys_that_are_not_honoured_are_named(read):
         "b": {**command(f"npx mcp-remote {URL} --ignore-tool rm --resource hunter2"), "env": {"CA": SECRET}},
         "c": {"url": URL, "headers": {"Key": "$TOKEN"}, "oauth": {"clientSecret": SECRET}, "tools": ["*"]},
     }
-    assert read({"servers": servers}).warnings == [
+    assert read({"mcpServers": servers}).warnings == [
         "Server 'a': 'env.X' is ignored.",
         "Server 'a': 'autoApprove', 'timeout' are ignored.",
         "Server 'b': '--resource', 'env.CA' are ignored.",
