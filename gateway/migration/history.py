@@ -95,6 +95,8 @@ class History:
         self.store_problem: str | None = None
         self.events: list[MigrationEvent] = []
         """All known events, stored or not. Each change makes a new list, by which a monitor notices it."""
+        self.loaded: Callable[[], object] = lambda: None
+        """Called when the store has given news, which may be another replica's trip."""
         self._saving: HistoryRecord | None = None
         self._turned_away: list[tuple[str, float]] = []
 
@@ -144,6 +146,7 @@ class History:
     def note_loaded(self, record: HistoryRecord) -> None:
         self.stored = record
         self.events = newest([*self.events, *record.events])
+        self.loaded()
 
 
 def _fallback_key(client: Client, owner: str) -> str:

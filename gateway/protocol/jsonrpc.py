@@ -79,7 +79,7 @@ def decoder_of(kind: Any) -> Callable[[Raw | bytes], Any]:
 encode = msgspec.json.Encoder(decimal_format="number").encode
 _decode_exact = msgspec.json.Decoder(float_hook=Decimal).decode
 
-_NULL = Raw(b"null")
+NULL = Raw(b"null")
 _LF, _CR = b"\n\r"
 
 
@@ -120,7 +120,7 @@ def field(source: Fields, name: str, kind: type[T]) -> T | None:
             return _open_large(payload, kind, name)  # type: ignore[no-any-return]
         return decoder_of(kind)(payload)  # type: ignore[no-any-return, arg-type]
     except msgspec.ValidationError as problem:
-        if payload == _NULL:
+        if payload == NULL:
             return None
         raise RpcError(INVALID_PARAMS, f"Invalid {name}", quoted=f": {problem}") from None
 

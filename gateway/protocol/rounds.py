@@ -10,6 +10,7 @@ from gateway.protocol.bounds import OPENED_VALUES, ROUND_QUESTIONS
 from gateway.protocol.envelope import MRTR_FIELDS, MRTR_METHODS, result_type
 from gateway.protocol.errors import INTERNAL_ERROR, Error, RpcError
 from gateway.protocol.jsonrpc import (
+    NULL,
     Fields,
     Response,
     TooManyValues,
@@ -29,7 +30,6 @@ ABLE_CLIENT: dict[str, Any] = {"roots": {}, "sampling": {"tools": {}}, "elicitat
 CAPABILITY_OF = {ELICIT: "elicitation", SAMPLE: "sampling", ROOTS: "roots"}
 """For each kind of input request, what a client must declare. Reports name the feature by the same word."""
 
-NULL = Raw(b"null")
 USUAL_POLL_SECONDS = 1
 _SHORTEST_POLL_SECONDS = 0.01
 _encode_sorted = msgspec.json.Encoder(decimal_format="number", order="sorted").encode

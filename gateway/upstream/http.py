@@ -96,6 +96,8 @@ async def _follow_stream(
 ) -> Response:
     ending = "a stream that ended before its response"
     async for event in events:
+        if event.name == "endpoint":  # The stream of an HTTP+SSE server, which never ends.
+            raise no_response_fault(reply, "the endpoint event of HTTP+SSE")
         if event.name != "message" or not event.data:
             continue
         try:

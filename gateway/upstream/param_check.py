@@ -13,13 +13,12 @@ from msgspec import Raw
 
 from gateway.protocol.errors import HEADER_MISMATCH, RpcError
 from gateway.protocol.headers import decode_value
-from gateway.protocol.jsonrpc import Fields, Response, open_as, required
+from gateway.protocol.jsonrpc import NULL, Fields, Response, open_as, required
 from gateway.protocol.params import InvalidAnnotation, Mirrors, find_mirrors, mirror
 from gateway.upstream.catalog import ToolCatalog
 from gateway.upstream.seam import Notify, Request
 from gateway.upstream.tool_index import ListedTool
 
-_NULL = Raw(b"null")
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
@@ -41,7 +40,7 @@ async def _checked(catalog: ToolCatalog, request: Request) -> Request:
     tool = await catalog.find(required(request.params, "name", str), request.meta, request.caller)
     if tool is None or not (mirrors := _mirrors_of(tool)):
         return request
-    arguments, expected = mirror(request.params.get("arguments", _NULL), mirrors)
+    arguments, expected = mirror(request.params.get("arguments", NULL), mirrors)
     sent = {name.lower(): value for name, value in (request.param_headers or {}).items()}
     for header, argument in _mirrored(arguments, mirrors):
         if not _agree(sent.get(header.lower()), expected.get(header), argument):
@@ -56,7 +55,7 @@ async def _checked(catalog: ToolCatalog, request: Request) -> Request:
 def _mirrors_of(tool: ListedTool) -> Mirrors:
     if "mirrors" not in tool.memo:
         try:
-            tool.memo["mirrors"] = find_mirrors(tool.definition.get("inputSchema", _NULL))
+            tool.memo["mirrors"] = find_mirrors(tool.definition.get("inputSchema", NULL))
         except InvalidAnnotation:
             tool.memo["mirrors"] = {}  # Clients drop such a tool, and send no header for it.
     mirrors: Mirrors = tool.memo["mirrors"]
@@ -71,9 +70,9 @@ def _mirrored(arguments: Raw, mirrors: Mirrors) -> Iterator[tuple[str, Raw]]:
         members = {}
     for name, target in mirrors.items():
         if isinstance(target, str):
-            yield target, members.get(name, _NULL)
+            yield target, members.get(name, NULL)
         else:
-            yield from _mirrored(members.get(name, _NULL), target)
+            yield from _mirrored(members.get(name, NULL), target)
 
 
 def _agree(sent: str | None, expected: str | None, argument: Raw) -> bool:

@@ -190,8 +190,11 @@ async def test_what_the_legacy_side_sends_unasked_reaches_the_sessions_own_strea
         [fed] = [
             each for each in it.old.received if each.kind == "GET" and session_of(each) == session_of(running)
         ]
+        await it.gateway.reload(it.settings(50))
         await fed.event(id=1, method="roots/list")
-        await client.roots(await stream.next("roots/list"), "file:///work")
+        while (question := await stream.next())["method"] != "roots/list":
+            pass
+        await client.roots(question, "file:///work")
         assert (await it.old.next("response")).message["result"] == {"roots": [{"uri": "file:///work"}]}
         running.reply(result=text("old"))
         await call.result()

@@ -7,6 +7,7 @@ from typing import cast
 
 from adapters.legacy.app.routed import Routed
 from adapters.legacy.app.server import LegacyServer
+from adapters.legacy.app.watcher import MigrationWatcher
 from adapters.legacy.relay.backend import HeldSessions, Relay
 from adapters.legacy.reshape.roots import RootsPolicy
 from adapters.legacy.servers.roots import RootsFilter
@@ -141,10 +142,8 @@ class MountBackends:
             HeldSessions(str(Side(side.upstream, old.id)), why_not_held(settings)),
             RootsFilter(settings.roots, mount.process.is_shared) if server.command else None,
             server.usage,
-            mount.history.used,
-            lambda: None if is_removed else mount.sides.shadow,
+            MigrationWatcher(mount, server.meter, is_removed),
             is_removed,
-            server.meter,
             settings.tools,
         )
 

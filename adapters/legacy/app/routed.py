@@ -103,7 +103,7 @@ class Routed(Translate):
         is_told = self._listens and "toolsListChanged" in session.record.list_changes
         if feed.follows_gap and self._mount.reroutes and not is_told:
             stream.post(encode_notification(LIST_CHANGES["toolsListChanged"]))
-        relaying = session.spawn(self._watch_legacy_side(session, stream, feed))
+        relaying = session.spawn(self._watch_legacy_side(session, stream))
         try:
             await super().watch(session, stream, feed)
             feed.opened.set()
@@ -115,11 +115,14 @@ class Routed(Translate):
         if relay := self._relays.relay_of(record):
             await relay.end(record, caller)
 
-    async def _watch_legacy_side(self, session: Session, stream: OwnStream, feed: Feed) -> None:
-        while (relay := self._relays.relay_of(session.record)) is None:
+    async def _watch_legacy_side(self, session: Session, stream: OwnStream) -> None:
+        """Its session there may be opened later, and by another process."""
+        while True:
+            if relay := self._relays.relay_of(session.record):
+                relay.feed_beside(session, stream)
+            elif stream.relayed_feed:
+                stream.relayed_feed.stop()
             await session.changed()
-        feed.opened.clear()
-        await relay.watch(session, stream, feed)
 
     async def _opened_relay(self, session: Session, caller: Caller) -> Relay:
         opening = self._relays.opening

@@ -5,12 +5,11 @@ from contextlib import ExitStack
 
 from adapters.legacy.lift.pool import SessionPool
 from adapters.legacy.lift.session import LiftedSession
-from adapters.legacy.reshape.payloads import NULL
 from adapters.legacy.servers.link import SessionLost, own_request
 from adapters.legacy.settings import LegacyLimits
 from gateway.protocol.envelope import ACKNOWLEDGED
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
-from gateway.protocol.jsonrpc import Message, Notification, Response, fields, load, required
+from gateway.protocol.jsonrpc import NULL, Message, Notification, Response, fields, load, required
 from gateway.upstream.listen_stream import LIST_CHANGES, UPDATED, ListenFilter
 from gateway.upstream.seam import Notify, NotSent, Request
 

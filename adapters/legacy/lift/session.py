@@ -7,13 +7,12 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from adapters.legacy.lift import shapes
-from adapters.legacy.reshape.payloads import NULL
 from adapters.legacy.servers.link import Link, SessionLost, is_question, own_request
 from adapters.legacy.servers.session import GOODBYE_SECONDS, OwnSession
 from gateway.background import BackgroundTasks
 from gateway.protocol.envelope import LIST_KEYS, LOG_LEVELS, PROGRESS_TOKEN
 from gateway.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, RpcError, error
-from gateway.protocol.jsonrpc import Fields, Message, Response, fields, load, raw
+from gateway.protocol.jsonrpc import NULL, Fields, Message, Response, fields, load, raw
 from gateway.protocol.rounds import CAPABILITY_OF, ELICIT, ROOTS
 from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault
 from gateway.upstream.wire import CANCELLED, PROGRESS

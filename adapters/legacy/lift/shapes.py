@@ -9,7 +9,7 @@ from msgspec import Raw
 
 from adapters.legacy.reshape.downgrade import RESOURCE_NOT_FOUND
 from adapters.legacy.reshape.handshake import client_capabilities, common_capabilities
-from adapters.legacy.reshape.payloads import NULL, UNREADABLE, as_object, is_object, members, objects
+from adapters.legacy.reshape.payloads import UNREADABLE, as_object, is_object, members, objects
 from adapters.legacy.reshape.versions import MCP_2025_11_25
 from gateway.protocol.envelope import (
     CLIENT_CAPABILITIES,
@@ -34,7 +34,7 @@ from gateway.protocol.errors import (
     RpcError,
     error,
 )
-from gateway.protocol.jsonrpc import Fields, Response, encode, field, fields, load, raw
+from gateway.protocol.jsonrpc import NULL, Fields, Response, encode, field, fields, load, raw
 from gateway.protocol.rounds import CAPABILITY_OF, ELICIT, ROOTS, SAMPLE
 from gateway.upstream.identity import GATEWAY_INFO
 from gateway.upstream.seam import Request

@@ -13,13 +13,12 @@ from adapters.legacy.lift.parked import (
     fingerprint_of,
 )
 from adapters.legacy.lift.pool import SessionPool
-from adapters.legacy.reshape.payloads import NULL
 from adapters.legacy.servers.roots import RootsFilter
 from adapters.legacy.settings import LegacyLimits
 from gateway.background import Usage
 from gateway.protocol.envelope import LIST_KEYS, LISTEN, MRTR_METHODS
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
-from gateway.protocol.jsonrpc import Fields, Response, load, required
+from gateway.protocol.jsonrpc import NULL, Fields, Response, load, required
 from gateway.upstream.seam import Notify, Request
 
 _METHODS = frozenset({*MRTR_METHODS, *LIST_KEYS, shapes.DISCOVER, "completion/complete"})

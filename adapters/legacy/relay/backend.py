@@ -7,18 +7,18 @@ replaced, by the calls' names.
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from time import time
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from adapters.legacy.calls.call import Call
 from adapters.legacy.reshape.handshake import client_capabilities, legacy_capabilities
-from adapters.legacy.reshape.payloads import NULL, as_object
+from adapters.legacy.reshape.payloads import as_object
 from adapters.legacy.servers.link import (
     Cursor,
     Link,
@@ -30,23 +30,19 @@ from adapters.legacy.servers.link import (
 )
 from adapters.legacy.servers.roots import RootsFilter
 from adapters.legacy.servers.session import STREAM_SECONDS, end_quietly, initialize, keep_listening
-from adapters.legacy.sessions.envelope import envelope_of, own_meta
 from adapters.legacy.sessions.lost import is_unreachable, lose
 from adapters.legacy.sessions.own_stream import Feed, OwnStream
 from adapters.legacy.sessions.record import SessionRecord
 from adapters.legacy.sessions.session import Session
 from gateway.background import Usage
 from gateway.front.tool_filter import filtered
-from gateway.migration.meter import Measurement, Meter
-from gateway.migration.shadow import AskAgain, Shadow
 from gateway.protocol import jsonrpc
-from gateway.protocol.envelope import MRTR_FIELDS, PROGRESS_TOKEN, split_meta
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError, ServerRefusal
-from gateway.protocol.jsonrpc import Fields, Message, Response, encode, fields, load, raw
+from gateway.protocol.jsonrpc import NULL, Fields, Message, Response, encode, fields, load, raw
 from gateway.protocol.rounds import CAPABILITY_OF
 from gateway.settings.models import ToolFilter
-from gateway.telemetry.report import Client, outcome_of
-from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown, Request, UpstreamFault
+from gateway.telemetry.report import Client
+from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown, UpstreamFault
 
 log = logging.getLogger("eragate")
 
@@ -62,11 +58,29 @@ class HeldSessions(NamedTuple):
     """Why this gateway cannot have such sessions, if it cannot."""
 
 
+class Measured(Protocol):
+    response: Response | None
+
+    def note_wait(self, seconds: float) -> None: ...
+
+
+class Watcher(Protocol):
+    """Whoever judges a migration by what is relayed."""
+
+    def measure(self, call: Call) -> AbstractContextManager[Measured]: ...
+
+    def used(self, client: Client, feature: str) -> None: ...
+
+    def answered(
+        self, session: Session, call: Call, response: Response, ask_again: Callable[[], Awaitable[Response]]
+    ) -> None: ...
+
+
 class Relay:
     """The backend of legacy sessions on a legacy server.
 
-    `usage` counts its requests, and `used` tells the census of a feature. `is_removed`: the settings no
-    longer name the server, so once it is unreachable it is gone for good.
+    `usage` counts its requests. `is_removed`: the settings no longer name the server, so once it is
+    unreachable it is gone for good.
     """
 
     def __init__(
@@ -76,10 +90,8 @@ class Relay:
         held: HeldSessions,
         roots: RootsFilter | None,
         usage: Usage,
-        used: Callable[[Client, str], None],
-        shadow: Callable[[], Shadow | None],
+        watcher: Watcher,
         is_removed: bool,
-        meter: Meter,
         tools: ToolFilter,
     ) -> None:
         self.name = name
@@ -87,10 +99,8 @@ class Relay:
         self._link = link
         self._roots = roots
         self._usage = usage
-        self._used = used
-        self._shadow = shadow
+        self._watcher = watcher
         self._is_removed = is_removed
-        self._meter = meter
         self._tools = tools
 
     async def initialize(
@@ -142,11 +152,21 @@ class Relay:
         if session.ended or session.record.upstream_session != opened.upstream_session:
             return await end_quietly(self._link, _remote(opened), caller)
         if session.stream:
+            self.feed_beside(session, session.stream)
             await session.stream.until_fed()
         await self.receive(session, Message("2.0", method="notifications/initialized"), caller)
         if draft.log_level and "logging" in (as_object(load(greeting.get("capabilities", NULL))) or {}):
             await self._ask_unseen(session, own_request("logging/setLevel", fields(level=draft.log_level)))
         return None
+
+    def feed_beside(self, session: Session, stream: OwnStream) -> None:
+        """Feed a routed session's stream from this server too, unless that is so already."""
+        source = self._link, session.record.upstream_session
+        if not (stream.relayed_feed and stream.relayed_feed.source == source):
+            if stream.relayed_feed:
+                stream.relayed_feed.stop()
+            stream.relayed_feed = feed = Feed(source, follows_gap=False)
+            feed.start(session.spawn(self.watch(session, stream, feed)))
 
     async def verify(self, caller: Caller, session: Session | None) -> None:
         """Have the server check the caller. A 404 ends no session here: a stranger to it may get one."""
@@ -177,7 +197,7 @@ class Relay:
             with self._usage:
                 if session.stream:
                     await session.stream.until_fed()
-                with self._meter.measure(call.method, call.params, call.caller) as measured:
+                with self._watcher.measure(call) as measured:
                     measured.response = response = await self._exchange(session, call, request, measured)
         except UpstreamFault as fault:
             if isinstance(fault, SessionLost) or (self._is_removed and is_unreachable(fault)):
@@ -185,8 +205,7 @@ class Relay:
             if isinstance(fault, OutcomeUnknown):
                 session.abandon(call)
             raise
-        if (shadow := self._shadow()) and shadow.picks(call.method, request.params or {}):
-            _mirror(shadow, session, call, response, partial(self._ask_unseen, session, request))
+        self._watcher.answered(session, call, response, partial(self._ask_unseen, session, request))
         return response
 
     async def abandon(self, session: Session, call: Call) -> None:
@@ -246,9 +265,7 @@ class Relay:
             session.spawn(self.end(session.record, session.caller))
         return lose(session)
 
-    async def _exchange(
-        self, session: Session, call: Call, request: Message, measured: Measurement
-    ) -> Response:
+    async def _exchange(self, session: Session, call: Call, request: Message, measured: Measured) -> Response:
         asked_at: float | None = None
 
         def stop_waiting() -> None:
@@ -289,7 +306,7 @@ class Relay:
 
     def _note(self, session: Session, method: str | None) -> None:
         if feature := _FEATURES.get(method or ""):
-            self._used(session.client, feature)
+            self._watcher.used(session.client, feature)
 
 
 def _remote(record: SessionRecord) -> ServerSession:
@@ -308,15 +325,3 @@ async def _store_cookies(
         await asyncio.shield(
             session.spawn(session.change_even_if_unstored(lambda record: replace(record, cookies=cookies)))
         )
-
-
-def _mirror(shadow: Shadow, session: Session, call: Call, control: Response, ask_again: AskAgain) -> None:
-    if outcome_of(control) == "failed":
-        return
-    with suppress(RpcError):
-        params, meta = split_meta(call.params)
-        params = {key: value for key, value in params.items() if key not in MRTR_FIELDS and value != NULL}
-        meta.pop(PROGRESS_TOKEN, None)
-        meta = {**own_meta(session, meta), **envelope_of(session)}
-        request = Request(call.method, params, meta, call.caller)
-        shadow.mirror(request, control, session.client.protocol, ask_again)

@@ -8,7 +8,6 @@ from msgspec import UNSET, Raw
 
 from adapters.legacy.reshape import schemas
 from adapters.legacy.reshape.payloads import (
-    NULL,
     TRUE,
     UNREADABLE,
     is_object,
@@ -21,7 +20,7 @@ from adapters.legacy.reshape.payloads import (
 from gateway.protocol import errors
 from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION, SERVER_INFO
 from gateway.protocol.errors import Error
-from gateway.protocol.jsonrpc import Fields, field, fields, load, raw
+from gateway.protocol.jsonrpc import NULL, Fields, field, fields, load, raw
 
 RESOURCE_NOT_FOUND = -32002
 REMEMBERED_LISTS, REMEMBERED_BYTES = 16, 4 << 20

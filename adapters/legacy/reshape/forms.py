@@ -11,9 +11,8 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from adapters.legacy.reshape.payloads import NULL
 from gateway.protocol.forms import Bounds, Definition, FormField, read_form, spelled
-from gateway.protocol.jsonrpc import Fields, Unreadable, load, raw
+from gateway.protocol.jsonrpc import NULL, Fields, Unreadable, load, raw
 
 REMEMBERED_FORMS, REMEMBERED_BYTES = 256, 8192
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from adapters.legacy.reshape import downgrade, questions, schemas
 from adapters.legacy.reshape.handshake import client_capabilities
-from adapters.legacy.reshape.payloads import NULL, objects
+from adapters.legacy.reshape.payloads import objects
 from adapters.legacy.reshape.versions import FEATURES
-from gateway.protocol.jsonrpc import Fields, fields, load, raw
+from gateway.protocol.jsonrpc import NULL, Fields, fields, load, raw
 from gateway.protocol.rounds import ABLE_CLIENT, ELICIT, ROOTS, SAMPLE
 
 KEPT, RESHAPED, DROPPED, REFUSED = "yes", "reshaped", "dropped", "no"

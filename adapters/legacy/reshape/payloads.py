@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from gateway.protocol.bounds import LIST_VALUES
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
-from gateway.protocol.jsonrpc import Fields, TooManyValues, open_as, raw
+from gateway.protocol.jsonrpc import NULL, Fields, TooManyValues, open_as, raw
 from gateway.protocol.scan import has_more_values
 
 NULL, TRUE, EMPTY_LIST = Raw(b"null"), Raw(b"true"), Raw(b"[]")

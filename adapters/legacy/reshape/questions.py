@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from adapters.legacy.reshape import downgrade, forms
 from adapters.legacy.reshape.forms import BadAnswer, Mistake, StandIn
 from adapters.legacy.reshape.payloads import (
-    NULL,
     UNREADABLE,
     is_object,
     members,
@@ -21,7 +20,7 @@ from adapters.legacy.reshape.payloads import (
 from adapters.legacy.reshape.versions import features_of
 from gateway.protocol import bounds
 from gateway.protocol.faults import Fault
-from gateway.protocol.jsonrpc import Fields, field, load, raw, required
+from gateway.protocol.jsonrpc import NULL, Fields, field, load, raw, required
 from gateway.protocol.rounds import CAPABILITY_OF, ELICIT, ROOTS, SAMPLE, read_input_request
 
 _BLOCK_FEATURES = {"audio": "audio", "tool_use": "sampling_tools", "tool_result": "sampling_tools"}

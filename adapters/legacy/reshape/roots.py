@@ -9,10 +9,10 @@ from urllib.parse import quote, unquote
 
 from msgspec import Raw, Struct
 
-from adapters.legacy.reshape.payloads import NULL, UNREADABLE, malformed, members, reshape_each
+from adapters.legacy.reshape.payloads import UNREADABLE, malformed, members, reshape_each
 from adapters.legacy.reshape.scope_arguments import ScopeArgument, declared_argument
 from adapters.legacy.settings import RootArgument, Roots
-from gateway.protocol.jsonrpc import Fields, field, load, raw
+from gateway.protocol.jsonrpc import NULL, Fields, field, load, raw
 from gateway.settings.models import CannotRun
 
 log = logging.getLogger("eragate")

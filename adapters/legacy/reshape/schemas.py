@@ -2,9 +2,9 @@
 
 from msgspec import Raw
 
-from adapters.legacy.reshape.payloads import NULL, UNREADABLE, is_object, members
+from adapters.legacy.reshape.payloads import UNREADABLE, is_object, members
 from adapters.legacy.reshape.portable import PortableSchema
-from gateway.protocol.jsonrpc import Fields, load, raw
+from gateway.protocol.jsonrpc import NULL, Fields, load, raw
 
 WRAPPER = "result"
 

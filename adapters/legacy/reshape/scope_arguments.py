@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from adapters.legacy.reshape.payloads import NULL, members
+from adapters.legacy.reshape.payloads import members
 from adapters.legacy.reshape.schemas import properties_of
 from adapters.legacy.settings import RootArgument
-from gateway.protocol.jsonrpc import load
+from gateway.protocol.jsonrpc import NULL, load
 
 _PATH_FORMATS = ("path", "file-path", "directory-path")
 """As pydantic writes `Path`, `FilePath` and `DirectoryPath`."""

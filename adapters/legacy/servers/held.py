@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from time import monotonic
 
-from adapters.legacy.reshape.payloads import NULL, as_object
+from adapters.legacy.reshape.payloads import as_object
 from adapters.legacy.servers.link import HELD, Cursor, Deliver, ServerSession, SessionLost, discard
 from adapters.legacy.servers.pipe import Dispatcher, OpenPipe, Pipe
 from adapters.legacy.settings import LegacyLimits
 from gateway.background import BackgroundTasks, Usage
-from gateway.protocol.jsonrpc import Message, Response, encode, load
+from gateway.protocol.jsonrpc import NULL, Message, Response, encode, load
 from gateway.upstream.context import owner_of
 from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault
 from gateway.upstream.silence import SilenceLimit

@@ -11,10 +11,10 @@ from urllib.request import url2pathname
 
 from msgspec.structs import replace
 
-from adapters.legacy.reshape.payloads import NULL, is_object, members
+from adapters.legacy.reshape.payloads import is_object, members
 from adapters.legacy.reshape.roots import Root, RootsPolicy
 from adapters.legacy.settings import Roots
-from gateway.protocol.jsonrpc import Fields, Message, fields, raw
+from gateway.protocol.jsonrpc import NULL, Fields, Message, fields, raw
 
 log = logging.getLogger("eragate")
 

@@ -6,7 +6,6 @@ from contextlib import suppress
 from time import monotonic
 from typing import Self
 
-from adapters.legacy.reshape.payloads import NULL
 from adapters.legacy.reshape.versions import FEATURES, MCP_2025_06_18, MCP_2025_11_25
 from adapters.legacy.servers.link import (
     Cursor,
@@ -19,7 +18,7 @@ from adapters.legacy.servers.link import (
 )
 from gateway.background import BackgroundTasks, is_set_within
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError, ServerRefusal
-from gateway.protocol.jsonrpc import Fields, Message, Response, fields, load
+from gateway.protocol.jsonrpc import NULL, Fields, Message, Response, fields, load
 from gateway.upstream.identity import GATEWAY_INFO
 from gateway.upstream.proofs import DISCOVER
 from gateway.upstream.seam import Caller, UpstreamFault

@@ -62,6 +62,6 @@ async def _serve_while_newest(session: Session, stream: OwnStream, goes_on: Call
                     return
                 is_stored = await session.change_even_if_unstored(appoint)
     finally:
-        stream.stop_feed()
+        stream.stop_feeds()
         if session.stream is stream:
             session.stream = None

@@ -3,8 +3,6 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Coroutine
-from typing import Any
 
 from adapters.legacy.calls.channel import ReplyChannel
 from adapters.legacy.sessions.runtime import Runtime
@@ -14,7 +12,7 @@ log = logging.getLogger("eragate")
 
 
 class Feed:
-    """One spell in which a backend listens to a server for a client's own stream."""
+    """A backend's listening to one server, for a client's own stream."""
 
     def __init__(self, source: object, follows_gap: bool) -> None:
         self.source = source
@@ -25,6 +23,15 @@ class Feed:
         """Set once the backend is listening. Calls wait for it, so that the client hears of their changes."""
         self.watch: Watch | None = None
         """The session's subscriptions, if the server is a modern one."""
+        self._listening: asyncio.Task[None] | None = None
+
+    def start(self, listening: asyncio.Task[None]) -> None:
+        self._listening = listening
+        listening.add_done_callback(lambda _: self.opened.set())
+
+    def stop(self) -> None:
+        if self._listening:
+            self._listening.cancel()
 
 
 class OwnStream:
@@ -33,13 +40,14 @@ class OwnStream:
     def __init__(self, runtime: Runtime, channel: ReplyChannel) -> None:
         self.id = secrets.token_hex(8)
         self.feed: Feed | None = None
+        self.relayed_feed: Feed | None = None
+        """That of a routed session's legacy side. It outlasts `feed`: a gap could lose a question."""
         self.server_event_id: str | None = None
         """How far a legacy server's stream has been read, which is where the next feed resumes it."""
         self._runtime = runtime
         self._channel = channel
         self._pending: dict[bytes, None] = {}
         self._writer: asyncio.Task[None] | None = None
-        self._feeding: asyncio.Task[None] | None = None
 
     async def send(self, message: bytes) -> None:
         await self._channel.send([(None, message)])
@@ -52,19 +60,16 @@ class OwnStream:
         self._pending[message] = None
         self._writer = self._writer or self._runtime.spawn(self._write())
 
-    def start_feed(self, feed: Feed, listening: Coroutine[Any, Any, None]) -> None:
-        self.stop_feed()
-        self.feed, self._feeding = feed, self._runtime.spawn(listening)
-        self._feeding.add_done_callback(lambda _: feed.opened.set())
-
-    def stop_feed(self) -> None:
-        if self._feeding:
-            self._feeding.cancel()
-        self.feed = self._feeding = None
+    def stop_feeds(self) -> None:
+        for feed in filter(None, (self.feed, self.relayed_feed)):
+            feed.stop()
+        self.feed = self.relayed_feed = None
 
     async def until_fed(self) -> None:
-        while self.feed and not self.feed.opened.is_set():
-            await self.feed.opened.wait()
+        while feed := next(
+            (it for it in (self.feed, self.relayed_feed) if it and not it.opened.is_set()), None
+        ):
+            await feed.opened.wait()
 
     async def _write(self) -> None:
         while self._pending:

@@ -285,8 +285,10 @@ class Session:
         stream, backend = self.stream, self.backend
         source = backend.feed_source(self)
         if stream and not (stream.feed and stream.feed.source == source):
-            feed = Feed(source, follows_gap)
-            stream.start_feed(feed, backend.watch(self, stream, feed))
+            if stream.feed:
+                stream.feed.stop()
+            stream.feed = feed = Feed(source, follows_gap)
+            feed.start(self.spawn(backend.watch(self, stream, feed)))
 
     async def push(self, message: bytes, caller: Caller) -> None:
         """Send a message of that caller's call on the client's own stream, in whichever process holds it."""

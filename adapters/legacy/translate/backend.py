@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from adapters.legacy.calls.call import Call
 from adapters.legacy.calls.record import CallRecord, NeedsAnswers, Work
 from adapters.legacy.reshape import downgrade, handshake
-from adapters.legacy.reshape.payloads import EMPTY_LIST, NULL, as_object
+from adapters.legacy.reshape.payloads import EMPTY_LIST, as_object
 from adapters.legacy.reshape.progress import Progress
 from adapters.legacy.sessions.answers import deliver_answer
 from adapters.legacy.sessions.envelope import envelope_of, own_meta
@@ -32,7 +32,7 @@ from gateway.protocol.envelope import (
     split_meta,
 )
 from gateway.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
-from gateway.protocol.jsonrpc import Fields, Message, Response, field, fields, load, raw, required
+from gateway.protocol.jsonrpc import NULL, Fields, Message, Response, field, fields, load, raw, required
 from gateway.protocol.pages import pages
 from gateway.telemetry.causes import Failure, cause_of
 from gateway.telemetry.report import waits_for_answer

@@ -14,7 +14,7 @@ from time import monotonic
 from msgspec import Raw
 from msgspec.structs import replace
 
-from adapters.legacy.reshape.payloads import NULL, UNREADABLE, as_object
+from adapters.legacy.reshape.payloads import UNREADABLE, as_object
 from adapters.legacy.servers.link import SessionLost, is_question, own_request
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.transports.connection import ClientConnection
@@ -26,6 +26,7 @@ from gateway.front.lines import StandardStreams
 from gateway.large_messages import read_message
 from gateway.protocol.errors import Error, RpcError
 from gateway.protocol.jsonrpc import (
+    NULL,
     Fields,
     Message,
     Response,

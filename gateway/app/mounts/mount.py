@@ -67,6 +67,7 @@ class Mount:
 
     def start(self) -> None:
         """Start probing eras in the background. A client that comes before a probe ends makes its own."""
+        self.history.loaded = lambda: self.sides.monitor.detours
         for member in self.members.values():
             if self.settings.auth.mode != "forward" and self.settings.upstreams:
                 log.info("Upstream %s has identity %s", member.name, member.server.identity)
