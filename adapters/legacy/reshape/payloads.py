@@ -11,7 +11,7 @@ from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import NULL, Fields, TooManyValues, open_as, raw
 from gateway.protocol.scan import has_more_values
 
-NULL, TRUE, EMPTY_LIST = Raw(b"null"), Raw(b"true"), Raw(b"[]")
+TRUE, EMPTY_LIST = Raw(b"true"), Raw(b"[]")
 _OBJECTS = list[Fields]
 
 UNREADABLE = (msgspec.DecodeError, RpcError, ArithmeticError, RecursionError)
