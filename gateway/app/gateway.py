@@ -10,11 +10,9 @@ from gateway.app.core import Core, keep_fixed
 from gateway.app.generation import Generation
 from gateway.app.several_processes import check_sharing
 from gateway.background import until
-from gateway.front.admin import serve_admin
-from gateway.front.auth.privacy import refuse_lending
-from gateway.front.auth.sites import MCP_PATH
+from gateway.front.auth.sites import MCP_PATH, refuse_lending
 from gateway.front.modern import Choice, ModernEndpoint
-from gateway.front.server import Front, warn_if_exposed
+from gateway.front.server import Front, serve_admin, warn_if_exposed
 from gateway.front.tapped import TappedClient
 from gateway.settings.models import Settings
 from gateway.telemetry.metrics import Metrics

@@ -16,8 +16,8 @@ from gateway.app.several_processes import check_sharing
 from gateway.app.worker import ControlChannel
 from gateway.background import BackgroundTasks
 from gateway.backoff import Backoff
-from gateway.front.admin import serve_admin
 from gateway.front.entrance import Entrance
+from gateway.front.server import serve_admin
 from gateway.settings.models import Address, CannotRun, Settings
 from gateway.telemetry.metrics import Metrics, Snapshot, add_counters
 

@@ -27,8 +27,7 @@ from gateway.ask.conversation import Conversation
 from gateway.ask.open_questions import OpenQuestions, Recent
 from gateway.ask.parking import CannotPark
 from gateway.ask.record import ParkedCall, Way, scope_of
-from gateway.front.auth.privacy import is_private, is_proxied
-from gateway.front.auth.sites import MCP_PATH, mount_path
+from gateway.front.auth.sites import MCP_PATH, is_private, is_proxied, mount_path
 from gateway.protocol.envelope import MRTR_METHODS, SERVER_INFO, split_meta
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError, error
 from gateway.protocol.jsonrpc import Fields, Response, field, load

@@ -15,8 +15,7 @@ from gateway.app.mounts.server import Server
 from gateway.app.several_processes import check_sharing
 from gateway.ask.wrapper import how_people_are_asked
 from gateway.cli import flags
-from gateway.front.auth.privacy import refuse_lending
-from gateway.front.auth.sites import MCP_PATH, mount_path, public_base
+from gateway.front.auth.sites import MCP_PATH, mount_path, public_base, refuse_lending
 from gateway.login.upstreams import for_check
 from gateway.settings.client_files.writing import CLIENTS, write_entries
 from gateway.settings.loading import upstream_flags

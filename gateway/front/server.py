@@ -1,27 +1,28 @@
-"""The HTTP server that clients talk to. Every MCP route is behind the gate."""
+"""The HTTP servers for clients and for operators. Every MCP route is behind the gate."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import cached_property
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from yarl import URL
 
-from gateway.front import cors
-from gateway.front.accounts import Accounts
-from gateway.front.admissions import Admissions
 from gateway.front.auth.discovery import Discovery
 from gateway.front.auth.documents import RESOURCE_METADATA, SERVER_METADATA, Unavailable
-from gateway.front.auth.sites import MCP_PATH, SSE_PATH, is_loopback, public_base
-from gateway.front.connections import HttpConnection, OpenConnections
-from gateway.front.entrance import CurrentEntrance, ProtectedResource
+from gateway.front.auth.sites import MCP_PATH, SSE_PATH, Sites, is_loopback, public_base
+from gateway.front.connections import (
+    HttpConnection,
+    HttpListener,
+    OpenConnections,
+    listen,
+    raise_descriptor_limit,
+)
+from gateway.front.entrance import Accounts, Admissions, CurrentEntrance, ProtectedResource, renewing
 from gateway.front.failures import response_for
-from gateway.front.host_check import host_checked
 from gateway.front.http import Endpoint, Refusal, RefusalResponse, challenge_response
-from gateway.front.listener import HttpListener, listen, raise_descriptor_limit
-from gateway.front.tls import renewing
 from gateway.protocol.faults import Cause
+from gateway.protocol.headers import SESSION_HEADER, VERSION_HEADER
 from gateway.protocol.reading import Malformed
 from gateway.settings.models import Address, Settings
 from gateway.telemetry.refusals import http_refusal
@@ -145,7 +146,7 @@ class Front:
         try:
             if origin := headers.get("Origin"):
                 gate.sites.check_origin(origin)
-                cors.allow(request, origin)
+                _allow_origin(request, origin)
             gate.sites.host(headers, request.remote)
             if endpoint := endpoints.get(method):
                 caller = self.accounts.attach(await gate.identify(headers), request.remote)
@@ -161,7 +162,7 @@ class Front:
                 return response
             methods = ", ".join([*endpoints, "OPTIONS"])
             if method == "OPTIONS":
-                return cors.preflight(request, methods)
+                return _preflight(request, methods)
             raise Refusal(405, f"This path takes {methods}", {"Allow": methods}, remedy="client_url")
         except Malformed as problem:
             response = RefusalResponse(problem.id, response_for(problem), 400)
@@ -181,14 +182,14 @@ class Front:
         return response
 
     async def _finish_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        cors.add_headers(request, response)
+        _add_cors_headers(request, response)
         if not self._accepting:
             _end_connection(response)
 
     async def _well_known(self, request: web.Request) -> web.StreamResponse:
-        cors.allow(request, "*")
+        _allow_origin(request, "*")
         if request.method == "OPTIONS":
-            return cors.preflight(request, "GET, OPTIONS")
+            return _preflight(request, "GET, OPTIONS")
         try:
             if request.method not in ("GET", "HEAD"):
                 raise Refusal(405, "This path takes GET", {"Allow": "GET, OPTIONS"}, remedy="client_url")
@@ -256,3 +257,66 @@ def warn_if_exposed(address: Address, settings: Settings) -> None:
         "" if settings.http.tls_cert_file else "; traffic to this port is not encrypted (http.tls_cert_file)"
     )
     log.warning("%s is open to other machines: %s%s", address, who, clear)
+
+
+PREFLIGHT_SECONDS = 7200
+
+_EXPOSED_HEADERS = f"{SESSION_HEADER}, {VERSION_HEADER}, WWW-Authenticate, Retry-After"
+_ALLOWED_ORIGIN = web.RequestKey("allowed_origin", str)
+
+
+def _allow_origin(request: web.Request, origin: str) -> None:
+    """Whatever answers this request, a stream or an error too, may be read by `origin`."""
+    request[_ALLOWED_ORIGIN] = origin
+
+
+def _preflight(request: web.Request, methods: str) -> web.Response:
+    headers = {
+        "Allow": methods,
+        "Access-Control-Allow-Methods": methods,
+        "Access-Control-Max-Age": str(PREFLIGHT_SECONDS),
+    }
+    # Mcp-Param-* names cannot be listed ahead, and "*" would not cover Authorization.
+    if (wanted := request.headers.get("Access-Control-Request-Headers")) and wanted.isascii():
+        headers["Access-Control-Allow-Headers"] = wanted
+    return web.Response(status=204, headers=headers)
+
+
+def _add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:
+    if "Origin" in request.headers and (origin := request.get(_ALLOWED_ORIGIN)):
+        response.headers["Access-Control-Allow-Origin"] = origin
+        response.headers["Access-Control-Expose-Headers"] = _EXPOSED_HEADERS
+        response.headers.add("Vary", "Origin")
+
+
+def host_checked(routes: Iterable[web.RouteDef], sites: Callable[[], Sites]) -> list[web.RouteDef]:
+    def guard(route: web.RouteDef) -> web.RouteDef:
+        async def handle(request: web.Request) -> web.StreamResponse:
+            try:
+                sites().host(request.headers, request.remote)
+            except Refusal as refusal:
+                return web.Response(status=refusal.status, text=f"{refusal}\n")
+            return await route.handler(request)
+
+        return web.RouteDef(route.method, route.path, handle, route.kwargs)
+
+    return [guard(route) for route in routes]
+
+
+async def serve_admin(
+    address: Address, routes: list[web.RouteDef], entrance: CurrentEntrance
+) -> HttpListener:
+    app = web.Application()
+    app.add_routes(host_checked(routes, lambda: entrance().sites))
+    tls = renewing(lambda: entrance().tls)
+    listener = await listen(app, address, "admin", tls, shortcut=_refuse_expect)
+    if not is_loopback(address.host):
+        log.warning("Anyone who can reach %s can read the status page and the metrics", listener.address)
+    return listener
+
+
+async def _refuse_expect(router: Handler, request: web.Request) -> web.StreamResponse:
+    """No route takes a body, and aiohttp's own refusal fails on a value that is not UTF-8."""
+    if "Expect" in request.headers:
+        raise web.HTTPExpectationFailed(text="The admin listener takes no Expect header\n")
+    return await router(request)

@@ -13,7 +13,7 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from gateway.front.listener import listen
+from gateway.front.connections import listen
 from gateway.settings.models import Address
 from tests.faults.deployment import Server, replicas, settings_file, until_readiness
 from tests.support.scripted import text

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from adapters.legacy.reshape.versions import negotiate
 from adapters.legacy.transports.stdio import KINDS, StdioClient
 from gateway.front.failures import internal
-from gateway.front.lines import StandardStreams
+from gateway.front.stdio import StandardStreams
 from gateway.login.sign_in import SignIn
 from gateway.protocol.envelope import LIST_KEYS
 from gateway.protocol.errors import Error, RpcError

@@ -20,8 +20,8 @@ from gateway.background import BackgroundTasks
 from gateway.front.auth.gate import Gate
 from gateway.front.entrance import fixed_entrance
 from gateway.front.http import Refusal
-from gateway.front.lines import StandardStreams
 from gateway.front.server import Front
+from gateway.front.stdio import StandardStreams
 from gateway.login.upstreams import for_one_person, sign_in_of
 from gateway.settings.models import Address, CannotRun
 from gateway.upstream.child import hurry_children

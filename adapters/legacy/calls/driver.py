@@ -30,7 +30,7 @@ from adapters.legacy.calls.call import CallHost
 from adapters.legacy.calls.channel import ReplyChannel
 from adapters.legacy.calls.record import CallRecord, Lease, NeedsAnswers, Work
 from adapters.legacy.calls.stored import StoredCall, Transition
-from gateway.front.auth.subjects import is_same_user
+from gateway.front.auth.gate import is_same_user
 from gateway.front.failures import explain, internal
 from gateway.protocol.faults import Cause, Outcome
 from gateway.protocol.jsonrpc import Fields, Id, Message, Response, encode_response

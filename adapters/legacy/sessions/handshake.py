@@ -9,7 +9,7 @@ from adapters.legacy.reshape.versions import negotiate
 from adapters.legacy.sessions.record import FORMAT, SessionRecord, read_side
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session
-from gateway.front.auth.subjects import subject_of
+from gateway.front.auth.gate import subject_of
 from gateway.front.failures import EXPECTED_FAILURES, explain
 from gateway.protocol.bounds import DESCRIPTION_BYTES, check_size
 from gateway.protocol.jsonrpc import Fields, field, load, raw, required

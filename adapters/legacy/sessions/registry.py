@@ -16,7 +16,7 @@ from adapters.legacy.sessions.record import SessionRecord
 from adapters.legacy.sessions.runtime import Runtime
 from adapters.legacy.sessions.session import TOUCH_SHARE, Backend, Backends, Ending, Session, lifetime
 from gateway.background import BackgroundTasks, Usage, is_set_within, until
-from gateway.front.auth.subjects import subject_of
+from gateway.front.auth.gate import subject_of
 from gateway.front.failures import EXPECTED_FAILURES, internal
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import encode

@@ -16,7 +16,7 @@ from adapters.legacy.sessions.own_stream import Feed, OwnStream
 from adapters.legacy.sessions.record import SessionRecord, read_side
 from adapters.legacy.sessions.runtime import Runtime
 from adapters.legacy.settings import LegacyLimits, LegacySettings, Workarounds
-from gateway.front.auth.subjects import is_same_user, names_a_user, subject_of
+from gateway.front.auth.gate import is_same_user, names_a_user, subject_of
 from gateway.protocol.envelope import TRACE_KEYS
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.faults import Outcome

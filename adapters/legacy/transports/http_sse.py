@@ -11,10 +11,10 @@ from adapters.legacy.sessions.registry import Sessions, may_take_over
 from adapters.legacy.sessions.session import Session
 from adapters.legacy.transports import dispatch
 from adapters.legacy.transports.connection import ClientConnection
-from adapters.legacy.transports.reply import as_status, keep_alive
+from adapters.legacy.transports.streamable_http import as_status, keep_alive
 from gateway.background import is_set_within
+from gateway.front.auth.gate import names_a_user, subject_of
 from gateway.front.auth.sites import SSE_PATH, mount_path
-from gateway.front.auth.subjects import names_a_user, subject_of
 from gateway.front.body import read_body
 from gateway.front.failures import EXPECTED_FAILURES
 from gateway.front.http import EventStream, Refusal

@@ -22,7 +22,7 @@ from adapters.legacy.transports.dispatch import request_id
 from gateway.background import BackgroundTasks, until
 from gateway.backoff import Backoff
 from gateway.front.failures import internal
-from gateway.front.lines import StandardStreams
+from gateway.front.stdio import StandardStreams
 from gateway.large_messages import read_message
 from gateway.protocol.errors import Error, RpcError
 from gateway.protocol.jsonrpc import (

@@ -1,6 +1,7 @@
 """Who may come in, and who they are."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from hashlib import sha256
 from typing import Protocol
@@ -8,8 +9,7 @@ from typing import Protocol
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from gateway.front.auth.documents import Document
-from gateway.front.auth.privacy import is_private, is_proxied
-from gateway.front.auth.sites import Sites
+from gateway.front.auth.sites import Sites, is_private, is_proxied
 from gateway.front.http import Refusal, bearer_refusal
 from gateway.protocol.envelope import TRACE_KEYS
 from gateway.settings.models import Auth, CannotRun, Settings, matches, read_secret
@@ -131,3 +131,35 @@ def _read_authorization(header: str) -> tuple[str | None, str]:
 
 def _digest(text: str) -> str:
     return sha256(text.encode(errors="surrogateescape")).hexdigest()
+
+
+def subject_of(caller: Caller) -> str:
+    """A digest of what a refreshed token leaves the same: a JWT's issuer and subject, and `forward_headers`.
+
+    It is the caller's own claim. So a difference proves a stranger, while agreement needs the server's proof.
+    """
+    return _jwt_subject(caller) + caller.forwarded
+
+
+def is_same_user(one: Caller, other: Caller) -> bool:
+    """Whether two callers of one session are known to be one user. Two tokens that are no JWTs are not."""
+    if one.owner == other.owner:
+        return True
+    return bool(_jwt_subject(one)) and subject_of(one) == subject_of(other)
+
+
+def names_a_user(caller: Caller) -> bool:
+    return bool(_jwt_subject(caller))
+
+
+def _jwt_subject(caller: Caller) -> str:
+    token = (caller.authorization or "").removeprefix(BEARER)
+    if caller.principal is not None or token.count(".") != 2:
+        return ""
+    import jwt
+
+    with suppress(jwt.PyJWTError, RecursionError):
+        claims = jwt.decode(token, options={"verify_signature": False})
+        if claims.get("sub") is not None:
+            return sha256(ascii([claims.get("iss"), claims["sub"]]).encode()).hexdigest()
+    return ""

@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
-from gateway.front.admin import serve_admin
 from gateway.front.auth.gate import Gate
 from gateway.front.entrance import fixed_entrance
 from gateway.front.http import Refusal
+from gateway.front.server import serve_admin
 from gateway.settings.models import Address, CannotRun
 from tests.gateway.front.harness import bearer, settings
 

@@ -8,9 +8,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from gateway.front.admin import serve_admin
 from gateway.front.entrance import Entrance, fixed_entrance
-from gateway.front.server import Front, warn_if_exposed
+from gateway.front.server import Front, serve_admin, warn_if_exposed
 from gateway.settings.models import Address, CannotRun
 from tests.gateway.front.authority import serving
 from tests.gateway.front.harness import ENVELOPE, bearer, certificate, fetch, running, settings

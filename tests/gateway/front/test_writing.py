@@ -12,7 +12,7 @@ from aiohttp import web
 
 from gateway.aiohttp_internals import HeadFirstResponse, HeadWithBodyResponse
 from gateway.front import http
-from gateway.front.listener import listen
+from gateway.front.connections import listen
 from gateway.settings.models import Address
 from tests.gateway.upstream.calls import until
 from tests.support.waiting import expecting

@@ -4,8 +4,8 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from gateway.front.auth import task_keys
-from gateway.front.auth.task_keys import NAME, OWNER, TaskKeys
+from gateway.front.auth import task_ids
+from gateway.front.auth.task_ids import NAME, OWNER, TaskKeys
 
 pytestmark = pytest.mark.parametrize("location", ["sqlite", "redis"], indirect=True)
 
@@ -41,7 +41,7 @@ async def test_the_record_is_renewed_daily(location, start, keys_in, monkeypatch
     await keys.sync()
     await keys.sync()
     assert (await store.load(OWNER, NAME)).revision == 1
-    made, tomorrow = keys.keys, time.time() + task_keys.RENEW_SECONDS + 1
+    made, tomorrow = keys.keys, time.time() + task_ids.RENEW_SECONDS + 1
     monkeypatch.setattr(time, "time", lambda: tomorrow)
     await keys.sync()
     assert ((await store.load(OWNER, NAME)).revision, keys.keys) == (2, made)
