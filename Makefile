@@ -41,7 +41,7 @@ bench: .venv/test-installed
 bench-peers: .peers/fastmcp/installed .peers/bridges/installed .peers/mcpg/installed
 
 # Clients, servers and installers that are too large for a first `make test-slow`. Without them, their tests are skipped.
-ci-peers: $(patsubst %,.peers/%/installed,agents fastmcp sdk1.9 ts2 servers git-old git-new installers)
+ci-peers: $(patsubst %,.peers/%/installed,agents vendor-agents inspector apps fastmcp sdk1.9 ts2 servers git-old git-new installers)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -75,6 +75,20 @@ $(BIN)/pip:
 .peers/agents/installed:
 	$(NPM_PEER) @google/gemini-cli@0.72 opencode-ai@1.19
 	$(WITH_NODE) node .peers/agents/node_modules/opencode-ai/postinstall.mjs
+	@touch $@
+
+# So does that of Claude Code.
+.peers/vendor-agents/installed:
+	$(NPM_PEER) @anthropic-ai/claude-code@2.1 @openai/codex@0.177
+	$(WITH_NODE) node $(@D)/node_modules/@anthropic-ai/claude-code/install.cjs
+	@touch $@
+
+.peers/inspector/installed:
+	$(NPM_PEER) @modelcontextprotocol/inspector@2.12
+	@touch $@
+
+.peers/apps/installed:
+	$(NPM_PEER) @modelcontextprotocol/ext-apps@2 esbuild
 	@touch $@
 
 # This SDK imports a private name that newer versions of pydantic lack.

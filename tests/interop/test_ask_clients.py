@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 
 import mcp
@@ -30,53 +31,103 @@ def link_in(text):
     return re.search(r"http://\S+/ask/\w+", text)[0]
 
 
-@pytest.mark.parametrize(("agent", "mode"), [("gemini", "browser"), ("gemini", "chat"), ("opencode", "link")])
-async def test_an_agent_deletes_a_note(agent, mode, tmp_path):
+@pytest.mark.parametrize(
+    ("agent", "settings"),
+    [
+        ("gemini", ""),
+        ("gemini", "ask.mode = 'chat'"),
+        ("opencode", ""),
+        ("claude", "[[clients]]\nclient = 'claude-code'\nmask = ['elicitation']"),
+        ("codex", "[[clients]]\nclient = 'codex-mcp-client'\nmask = ['elicitation']"),
+    ],
+    ids=["gemini", "gemini in chat", "opencode", "claude -p", "codex exec"],
+)
+async def test_an_agent_deletes_a_note(agent, settings, tmp_path):
     program = peers.agent(agent)
     peers.program("chromium")
-    scene = (sys.executable, "-m", "tests.interop.ask_peers.agent_run", agent, program, mode, tmp_path)
-    path = f"{peers.node().parent}{os.pathsep}{os.environ['PATH']}"
-    status, output, errors = await run(*peers.loopback_only(), *scene, env={"PATH": path}, seconds=110)
+    (file := tmp_path / "eragate.toml").write_text(settings)
+    scene = (sys.executable, "-m", "tests.interop.ask_peers.agent_run", agent, program, tmp_path)
+    flags = ("--config", file) if settings else ()
+    status, output, errors = await run(*peers.loopback_only(), *scene, *flags, env=with_node(), seconds=110)
     assert status == 0, errors
 
-    seen = json.loads(output)
+    seen, is_chat = json.loads(output), "chat" in settings
     assert seen["status"] == 0 and "note-14" in seen["output"], errors
-    *waits, outcome = seen["heard"]
-    assert "Deleted note-14" in outcome
-    assert seen["tabs"] == (mode == "browser")
-    assert any("/ask/" in each for each in waits) == (mode == "link")
-    assert ("The model answered accept" in errors) == (mode == "chat")
+    assert re.search(r"[Dd]eleted\W+note-14", seen["heard"][-1]) and "/ask/" not in str(seen["heard"])
+    assert (seen["tabs"], "The model answered accept" in errors) == (0 if is_chat else 1, is_chat)
+
+
+def with_node():
+    return {"PATH": f"{peers.node().parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+@asynccontextmanager
+async def with_no_option(desktop, **env):
+    """The URL of a gateway in front of the notes server, on a machine that has a browser."""
+    async with (
+        eragate("notes") as notes,
+        eragate("serve", "--upstream", notes.url, env={"BROWSER": desktop.browser, **env}) as gateway,
+    ):
+        assert "are asked in this machine's browser" in gateway.log
+        yield gateway.url
 
 
 @on_linux
-async def test_the_python_sdk_1_9_deletes_a_note_over_stdio_with_no_option(tmp_path):
+@pytest.mark.parametrize("command", ["serve", "stdio"])
+async def test_the_python_sdk_1_9_deletes_a_note_with_no_option(tmp_path, command):
     desktop = Desktop(tmp_path)
     client = (peers.formless_sdk_python(), PEERS / "formless_client.py")
     peers.program("chromium")
-
-    async def use_client():
-        status, output, errors = await run(*client, ERAGATE, "stdio", env={"BROWSER": desktop.browser})
-        assert status == 0, errors
-        return output
-
-    async with asyncio.TaskGroup() as group:
-        output = group.create_task(use_client())
-        await confirm_deletion(await desktop.tab())
-
-    version, deleted, left = json.loads(output.result())
-    assert (version, deleted, len(desktop.opened)) == ("2025-03-26", "Deleted note-14.", 1)
+    async with with_no_option(desktop) if command == "serve" else nullcontext() as url:
+        target = (url,) if url else (ERAGATE, "stdio")
+        running = asyncio.create_task(run(*client, *target, env={"BROWSER": desktop.browser}, seconds=100))
+        await confirm_deletion(await desktop.tab(), last_words="You can close this tab")
+        status, output, errors = await running
+    assert status == 0, errors
+    version, deleted, left = json.loads(output)
+    assert (version, deleted) == ("2025-03-26", "Deleted note-14.")
     assert "note-14" not in left and "note-7" in left
 
 
-async def test_a_2026_07_28_client_with_no_elicitation_deletes_a_note():
-    async with eragate("serve", "--ask", "link") as gateway, mcp.Client(gateway.url) as client:
+@on_linux
+async def test_the_inspectors_cli_collects_the_answer_in_a_second_session(tmp_path):
+    desktop, program = Desktop(tmp_path), peers.agent("mcp-inspector")
+    arguments = [word for name, value in TPS.items() for word in ("--tool-arg", f"{name}={value}")]
+    cleared = ("env", "-i", f"PATH={with_node()['PATH']}", f"HOME={tmp_path}")
+    async with with_no_option(desktop, ERAGATE_ASK__HOLD_SECONDS="0") as url:
+        call = ("--cli", url, "--transport", "http", "--method", "tools/call", "--tool-name", "notes_delete")
+        assert "has not finished" in str(await run(*cleared, program, *call, *arguments))
+        await confirm_deletion(await desktop.tab())
+        assert "Deleted note-14." in str(await run(*cleared, program, *call, *arguments))
+
+
+@on_linux
+async def test_a_2026_07_28_client_with_no_elicitation_deletes_a_note_with_no_option(tmp_path):
+    desktop = Desktop(tmp_path)
+    async with with_no_option(desktop) as url, mcp.Client(url) as client:
         assert client.protocol_version == "2026-07-28"
-        waiting = await client.call_tool("notes_delete", TPS)
-        await confirm_deletion(link_in(waiting.content[0].text))
-        deleted = await client.call_tool("notes_delete", TPS)
+        deleting = asyncio.create_task(client.call_tool("notes_delete", TPS))
+        await confirm_deletion(await desktop.tab())
+        if (deleted := await deleting).is_error:  # The person took longer than the call waits.
+            deleted = await client.call_tool("notes_delete", TPS)
         left = await client.call_tool("notes_search", {"workspaceUri": TPS["workspaceUri"], "query": "TPS"})
-    assert (waiting.is_error, deleted.is_error, deleted.content[0].text) == (True, False, "Deleted note-14.")
+    assert deleted.content[0].text == "Deleted note-14."
     assert "note-14" not in left.content[0].text and "note-7" in left.content[0].text
+
+
+async def test_with_tokens_and_nothing_else_the_caller_signs_in_and_finishes_the_call():
+    env = {"ERAGATE_AUTH__MODE": "tokens", "ADA": "adas-token", "BO": "bos-token"}
+    env |= {"ERAGATE_AUTH__TOKENS_ENV__ADA": "ADA", "ERAGATE_AUTH__TOKENS_ENV__BO": "BO"}
+    async with (
+        eragate("notes") as notes,
+        eragate("serve", "--upstream", notes.url, env=env) as gateway,
+        connect(gateway.url, capabilities={}, headers={"Authorization": "Bearer adas-token"}) as client,
+    ):
+        url = link_in((await client.call("notes_delete", TPS).result())["content"][0]["text"])
+        assert [await submit(url, token=it, f0="0", f1="on") for it in (None, "bos-token")] == [403, 403]
+        await confirm_deletion(url, "adas-token")
+        assert (await client.call("notes_delete", TPS).result())["content"][0]["text"] == "Deleted note-14."
+    assert "'ada', by their token, answered accept" in gateway.log and "s-token" not in gateway.log
 
 
 def before_the_deployer(acts):

@@ -46,10 +46,17 @@ def typescript_sdk2_modules():
     return _existing(PEERS / "ts2/node_modules", reason)
 
 
+def apps_modules():
+    return _existing(PEERS / "apps/node_modules", "needs the MCP Apps SDK, which `make ci-peers` installs")
+
+
 def agent(name):
-    """The program of a real agent: "gemini" or "opencode"."""
+    """The program of a real client: "gemini", "opencode", "claude", "codex" or "mcp-inspector"."""
+    folder = {"claude": "vendor-agents", "codex": "vendor-agents", "mcp-inspector": "inspector"}.get(
+        name, "agents"
+    )
     return _existing(
-        PEERS / "agents/node_modules/.bin" / name, f"needs {name}, which `make ci-peers` installs"
+        PEERS / folder / "node_modules/.bin" / name, f"needs {name}, which `make ci-peers` installs"
     )
 
 

@@ -1,31 +1,30 @@
-"""One real agent deletes a note through a real gateway. Arguments: AGENT, its program, MODE and a folder.
+"""One real agent deletes a note through a real gateway. Arguments: AGENT, its program, a folder, and any
+flags for `eragate serve` beside `--upstream`.
 
-It runs in a network namespace of its own, so the model, the gateway and Chromium are all started here.
-The mode `browser` is `eragate stdio` with no option; the others are `eragate serve --ask MODE`.
+It runs in a network namespace of its own, so the model, the servers and Chromium are all started here.
 """
 
 import asyncio
 import json
 import os
 import sys
-from contextlib import AsyncExitStack, redirect_stdout
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from aiohttp.test_utils import TestServer
 
 from tests.interop.ask_peers.model import MockModel
 from tests.interop.ask_peers.person import Desktop, confirm_deletion
-from tests.support.processes import ERAGATE, eragate, run
+from tests.support.processes import eragate, run
 
 PROMPT = "Delete my TPS report"
 SECONDS = 100
 
 
-def gemini(home, model_url, gateway_url, browser):
+def gemini(home, model_url, gateway_url):
     """Writes its settings. Gives its variables and arguments."""
-    launched = {"command": ERAGATE, "args": ["stdio"], "env": {"BROWSER": browser}}
     settings = {
-        "mcpServers": {"mine": ({"httpUrl": gateway_url} if gateway_url else launched) | {"trust": True}},
+        "mcpServers": {"mine": {"httpUrl": gateway_url, "trust": True}},
         "security": {"auth": {"selectedType": "gemini-api-key"}, "folderTrust": {"enabled": False}},
         "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
         "privacy": {"usageStatisticsEnabled": False},
@@ -37,11 +36,10 @@ def gemini(home, model_url, gateway_url, browser):
     return variables, ["--model", "gemini-2.5-flash", "--prompt", PROMPT]
 
 
-def opencode(home, model_url, gateway_url, browser):
-    launched = {"type": "local", "command": [ERAGATE, "stdio"], "environment": {"BROWSER": browser}}
+def opencode(home, model_url, gateway_url):
     options = {"baseURL": f"{model_url}/v1", "apiKey": "made-up"}
     settings = {
-        "mcp": {"mine": {"type": "remote", "url": gateway_url} if gateway_url else launched},
+        "mcp": {"mine": {"type": "remote", "url": gateway_url}},
         "provider": {"mock": {"npm": "@ai-sdk/openai-compatible", "options": options, "models": {"one": {}}}},
         "model": "mock/one",
         "autoupdate": False,
@@ -52,32 +50,53 @@ def opencode(home, model_url, gateway_url, browser):
     return {f"OPENCODE_DISABLE_{each}": "true" for each in downloads}, ["run", PROMPT]
 
 
-async def delete_note(set_up, program, mode, home, model_class=MockModel):
-    desktop, links = Desktop(home), asyncio.Queue()
-    model = model_class(links.put_nowait)
+def claude(home, model_url, gateway_url):
+    servers = json.dumps({"mcpServers": {"mine": {"type": "http", "url": gateway_url}}})
+    variables = {"ANTHROPIC_API_KEY": "made-up", "ANTHROPIC_BASE_URL": model_url}
+    variables |= {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1", "ENABLE_TOOL_SEARCH": "false"}
+    return variables, ["-p", PROMPT, "--mcp-config", servers, "--allowedTools", "mcp__mine"]
+
+
+def codex(home, model_url, gateway_url):
+    (home / ".codex").mkdir()
+    (home / ".codex/config.toml").write_text(f"""
+        model = "one"
+        model_provider = "mock"
+        analytics.enabled = false
+        model_providers.mock = {{ name = "mock", base_url = "{model_url}/v1", wire_api = "responses" }}
+        [mcp_servers.mine]
+        url = "{gateway_url}"
+        required = true
+        default_tools_approval_mode = "approve"
+    """)
+    return {}, ["exec", "--skip-git-repo-check", PROMPT]
+
+
+async def delete_note(set_up, program, home, flags):
+    desktop, model = Desktop(home), MockModel()
 
     async def person():
-        await confirm_deletion(await (desktop.tab(seconds=SECONDS) if mode == "browser" else links.get()))
+        await confirm_deletion(await desktop.tab(seconds=SECONDS))
 
-    async with AsyncExitStack() as opened:
-        api = await opened.enter_async_context(TestServer(model.app))
-        url = None
-        if mode != "browser":
-            url = (await opened.enter_async_context(eragate("serve", "--ask", mode))).url
-        variables, arguments = set_up(home, f"http://127.0.0.1:{api.port}", url, desktop.browser)
+    async with (
+        TestServer(model.app) as api,
+        eragate("notes") as notes,
+        eragate("serve", "--upstream", notes.url, *flags, env={"BROWSER": desktop.browser}) as gateway,
+    ):
+        variables, arguments = set_up(home, f"http://127.0.0.1:{api.port}", gateway.url)
         variables |= {"HOME": home, "PATH": os.environ["PATH"]}
         cleared = ["env", "-i", *(f"{name}={value}" for name, value in variables.items())]
         answering = asyncio.create_task(person())
         status, output, errors = await run(*cleared, program, *arguments, cwd=home, seconds=SECONDS)
         print(output, errors)
-        if desktop.opened or any("/ask/" in each for each in model.heard):
+        if desktop.opened:
             await answering
-    return {"status": status, "output": output, "heard": model.heard, "tabs": len(desktop.opened)}
+    return {"status": status, "output": output, "heard": model.heard, "tabs": len({*desktop.opened})}
 
 
 if __name__ == "__main__":
-    agent, program, mode, folder = sys.argv[1:]
+    agent, program, folder, *flags = sys.argv[1:]
     with redirect_stdout(sys.stderr):
-        set_up = {"gemini": gemini, "opencode": opencode}[agent]
-        seen = asyncio.run(delete_note(set_up, program, mode, Path(folder)))
+        set_up = {"gemini": gemini, "opencode": opencode, "claude": claude, "codex": codex}[agent]
+        seen = asyncio.run(delete_note(set_up, program, Path(folder), flags))
     json.dump(seen, sys.stdout)

@@ -1,6 +1,6 @@
 """The Python SDK 1.9, which has no elicitation, in its own environment.
 
-It launches the command in its arguments, deletes a note, and prints the version and two results.
+Given a URL or a command to launch, it deletes a note, and prints the version and two results.
 """
 
 import asyncio
@@ -10,13 +10,17 @@ import sys
 
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamablehttp_client
 
 WORKSPACE = {"workspaceUri": "file:///work/notes"}
 
 
 async def main(command, *args):
-    server = StdioServerParameters(command=command, args=args, env={"BROWSER": os.environ["BROWSER"]})
-    async with stdio_client(server) as streams, ClientSession(*streams) as session:
+    if command.startswith("http://"):
+        transport = streamablehttp_client(command)
+    else:
+        transport = stdio_client(StdioServerParameters(command=command, args=args, env=dict(os.environ)))
+    async with transport as streams, ClientSession(*streams[:2]) as session:
         version = (await session.initialize()).protocolVersion
         deleted = await session.call_tool("notes_delete", {**WORKSPACE, "title": "TPS report"})
         while "again with the same arguments" in deleted.content[0].text:

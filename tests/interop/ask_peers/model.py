@@ -1,4 +1,4 @@
-"""A stand-in for a language model, behind Gemini's API and OpenAI's Chat Completions.
+"""A stand-in for a language model, behind the APIs of Gemini, OpenAI and Anthropic.
 
 It deletes a note, does what each tool result tells it to, and at last repeats the outcome.
 """
@@ -13,14 +13,15 @@ USERS_ANSWER = {"note_id": "note-14", "confirm": True}
 
 
 class MockModel:
-    """`heard` has each tool result that the agent passed on. `show_link` hands a link to the person."""
+    """`heard` has each tool result that the agent passed on."""
 
-    def __init__(self, show_link):
+    def __init__(self):
         self.heard = []
         self.app = web.Application(client_max_size=1 << 24)
         self.app.router.add_post("/v1beta/models/{call}", self._gemini)
         self.app.router.add_post("/v1/chat/completions", self._openai)
-        self._show_link = show_link
+        self.app.router.add_post("/v1/responses", self._responses)
+        self.app.router.add_post("/v1/messages", self._anthropic)
 
     def decide(self, tools, results):
         """Words, or a tool's name and arguments. Agents put a prefix of their own before each name."""
@@ -35,8 +36,6 @@ class MockModel:
         self.heard.append(last := results[-1])
         if question := re.search(r'eragate_answer with the id \\*"([\w-]+)', last):
             return named("eragate_answer"), {"id": question[1], "action": "accept", "content": USERS_ANSWER}
-        if link := re.search(r"http://[\d.:]+/ask/\w+", last):
-            self._show_link(link[0])
         return (named("notes_delete"), TPS) if "again with the same arguments" in last else last
 
     async def _gemini(self, request):
@@ -66,7 +65,54 @@ class MockModel:
                 choice = {"delta": {"content": words}, "finish_reason": "stop"}
         return stream({"choices": [{"index": 0, **choice}]})
 
+    async def _responses(self, request):
+        body = await request.json()
+        groups = {it["name"]: group.get("name") for group in body["tools"] for it in group.get("tools", [])}
+        results = [
+            json.dumps(it["output"]) for it in body["input"] if it.get("type") == "function_call_output"
+        ]
+        match self.decide(groups, results):
+            case (name, arguments):
+                item = {"type": "function_call", "namespace": groups[name], "name": name}
+                item |= {"call_id": f"call-{len(results)}", "arguments": json.dumps(arguments)}
+            case words:
+                content = [{"type": "output_text", "text": words}]
+                item = {"type": "message", "role": "assistant", "content": content}
+        done = {"type": "response.completed", "response": {"id": "one"}}
+        return stream({"type": "response.output_item.done", "item": item}, done)
+
+    async def _anthropic(self, request):
+        body = await request.json()
+        blocks = [it for turn in body["messages"] for it in turn["content"] if isinstance(it, dict)]
+        results = [json.dumps(it["content"]) for it in blocks if it["type"] == "tool_result"]
+        match self.decide([each["name"] for each in body.get("tools", [])], results):
+            case (name, arguments):
+                block = {"type": "tool_use", "id": f"call-{len(results)}", "name": name, "input": {}}
+                delta, reason = (
+                    {"type": "input_json_delta", "partial_json": json.dumps(arguments)},
+                    "tool_use",
+                )
+            case words:
+                block = {"type": "text", "text": ""}
+                delta, reason = {"type": "text_delta", "text": words}, "end_turn"
+        usage = {"input_tokens": 1, "output_tokens": 1}
+        message = {
+            "id": f"message-{len(results)}",
+            "role": "assistant",
+            "model": body["model"],
+            "content": [],
+        }
+        return stream(
+            {"type": "message_start", "message": message | {"usage": usage}},
+            {"type": "content_block_start", "index": 0, "content_block": block},
+            {"type": "content_block_delta", "index": 0, "delta": delta},
+            {"type": "content_block_stop", "index": 0},
+            {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": usage},
+            {"type": "message_stop"},
+        )
+
 
 def stream(*events):
-    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    names = [f"event: {event['type']}\n" if "type" in event else "" for event in events]
+    body = "".join(f"{name}data: {json.dumps(event)}\n\n" for name, event in zip(names, events, strict=True))
     return web.Response(text=body, content_type="text/event-stream")

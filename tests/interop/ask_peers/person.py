@@ -23,13 +23,14 @@ class Desktop:
         return (await eventually(lambda: self.opened[number - 1 :], f"tab {number} to open", seconds))[0]
 
 
-async def confirm_deletion(url):
-    """Choose note-14 on the page of `notes_delete`, and accept."""
+async def confirm_deletion(url, token=None, last_words="You accepted"):
+    """Choose note-14 on the page of `notes_delete` and accept, after signing in with any `token`."""
     async with page() as tab:
         await tab.goto(url)
-        await tab.get_by_label("(note-14)").check()
+        if token:
+            await tab.get_by_label("Your token").fill(token)
+            await tab.keyboard.press("Enter")
+        await tab.get_by_label("A stray copy.").check()
         await tab.get_by_label("Delete it for good").check()
-        # The next page may never load: `eragate stdio` ends with its client, which now has its result.
-        async with tab.expect_response(lambda response: response.request.method == "POST") as posted:
-            await tab.get_by_role("button", name="Accept").click()
-        assert (await posted.value).status == 303
+        await tab.get_by_role("button", name="Accept").click()
+        await tab.get_by_text(last_words).wait_for()
