@@ -76,6 +76,10 @@ async def test_a_host_with_no_forms_finishes_two_rounds_with_every_kind_of_field
         for label in ("Large", "Card", "Gift wrap"):
             await view.get_by_label(label).click()
         await view.get_by_label("Floor").select_option(label="7")
+        for key in ("Backspace", "Enter"):
+            await view.get_by_label("Day").press(key)
+        await view.get_by_text("A date or time is incomplete").wait_for()
+        await view.get_by_label("Day").fill("2026-07-28")
         await view.get_by_label("Count").press("Enter")
         await view.locator("#f1-help", has_text="Enter an email address").wait_for()
         await expect(view.get_by_label("Email")).to_be_focused()
