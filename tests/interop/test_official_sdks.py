@@ -98,7 +98,7 @@ async def test_an_old_client_answers_every_kind_of_question_and_hears_progress(l
     assert answers["user_name"] == {"action": "accept", "content": {"name": "Ada"}}
     assert answers["client_roots"] == {"roots": [{"uri": WORKSPACE}]}
     assert answers["greeting"]["content"]["text"] == "Sampled"
-    assert seen["progress"] == [0, 50, 100]
+    assert seen["progress"][:4] == [0, 50, 100, 0.001]  # The last is the first news of the task.
     assert mirrored == "In Zürich"
     assert json.loads(task) == {"user_name": answers["user_name"]}
 

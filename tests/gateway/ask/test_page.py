@@ -59,6 +59,7 @@ async def test_a_person_deletes_a_note_by_keyboard_without_scripts(replica, note
         for key in ("Tab", "Space", "Tab", "Space", "Tab"):
             await tab.keyboard.press(key)
         if picture := os.environ.get("ASK_SCREENSHOT"):
+            await asyncio.sleep(1)  # The buttons fade in.
             await tab.screenshot(path=picture, full_page=True)
         await tab.keyboard.press("Enter")
         assert said(await held).startswith("Deleted note-")
