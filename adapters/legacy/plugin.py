@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 from adapters.legacy.app.backends import MountBackends
 from adapters.legacy.app.server import LegacyServer, refuse_held_sessions
 from adapters.legacy.reshape.versions import REVISIONS
-from adapters.legacy.sessions import drain
+from adapters.legacy.sessions import runtime as drain
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.runtime import Runtime
 from adapters.legacy.settings import LegacySettings, with_legacy_keys

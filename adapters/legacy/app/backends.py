@@ -8,17 +8,16 @@ from typing import cast
 from adapters.legacy.app.routed import Routed
 from adapters.legacy.app.server import LegacyServer
 from adapters.legacy.app.watcher import MigrationWatcher
-from adapters.legacy.relay.backend import HeldSessions, Relay
+from adapters.legacy.relay import HeldSessions, Relay
 from adapters.legacy.reshape.roots import RootsPolicy
 from adapters.legacy.servers.roots import RootsFilter
-from adapters.legacy.sessions.lost import NoServer
 from adapters.legacy.sessions.record import RELAYED, SessionRecord, Side, read_side
 from adapters.legacy.sessions.registry import Sessions
-from adapters.legacy.sessions.session import Backend
+from adapters.legacy.sessions.session import Backend, NoServer
 from adapters.legacy.sessions.tapped import TappedBackend, WatchedCall
 from adapters.legacy.settings import with_legacy_keys
 from adapters.legacy.translate.backend import Translate
-from adapters.legacy.translate.exchange import ModernSide
+from adapters.legacy.translate.rounds import ModernSide
 from gateway.app.mounts.members import Member, vouch_for
 from gateway.app.mounts.mount import Mount
 from gateway.app.mounts.server import Server

@@ -10,8 +10,7 @@ from adapters.legacy.lift.shapes import losses
 from adapters.legacy.reshape.handshake import initialize_result
 from adapters.legacy.reshape.losses import of_calls, of_tool
 from adapters.legacy.reshape.payloads import EMPTY_LIST, UNREADABLE, objects
-from adapters.legacy.reshape.roots import RootsPolicy
-from adapters.legacy.reshape.scope_arguments import ScopeArgument
+from adapters.legacy.reshape.roots import RootsPolicy, ScopeArgument
 from adapters.legacy.reshape.versions import MCP_2025_11_25, REVISIONS
 from adapters.legacy.servers.link import own_request
 from adapters.legacy.settings import LegacySettings

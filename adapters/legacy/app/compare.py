@@ -8,9 +8,8 @@ from adapters.legacy.reshape.versions import FEATURES, MCP_2025_11_25
 from adapters.legacy.servers.access import HttpAccess
 from adapters.legacy.servers.child import Children, probe_command
 from adapters.legacy.servers.held import HeldLink
-from adapters.legacy.servers.link import Deliver, Link, ServerSession, is_question
-from adapters.legacy.servers.session import OwnSession
-from adapters.legacy.servers.url import UrlLink
+from adapters.legacy.servers.http import UrlLink
+from adapters.legacy.servers.link import Deliver, Link, OwnSession, ServerSession, is_question
 from adapters.legacy.settings import LegacyLimits
 from gateway.compare.client import Answer
 from gateway.compare.diff import Level

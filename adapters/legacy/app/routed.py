@@ -14,14 +14,13 @@ from msgspec.structs import replace
 from adapters.legacy.calls.call import Call
 from adapters.legacy.calls.record import NeedsAnswers
 from adapters.legacy.calls.stored import is_call_name
-from adapters.legacy.relay.backend import Relay
-from adapters.legacy.sessions.envelope import envelope_of
+from adapters.legacy.relay import Relay
 from adapters.legacy.sessions.own_stream import Feed, OwnStream
 from adapters.legacy.sessions.record import SessionRecord
-from adapters.legacy.sessions.session import Session
+from adapters.legacy.sessions.session import Session, envelope_of
 from adapters.legacy.settings import with_legacy_keys
 from adapters.legacy.translate.backend import Translate
-from adapters.legacy.translate.exchange import Exchange, ModernSide
+from adapters.legacy.translate.rounds import Exchange, ModernSide
 from gateway.app.mounts.mount import Mount
 from gateway.background import Usage
 from gateway.migration.router import ForLegacySide, Route, current_route

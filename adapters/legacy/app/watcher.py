@@ -4,8 +4,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from adapters.legacy.calls.call import Call
-from adapters.legacy.sessions.envelope import envelope_of, own_meta
-from adapters.legacy.sessions.session import Session
+from adapters.legacy.sessions.session import Session, envelope_of, own_meta
 from gateway.app.mounts.mount import Mount
 from gateway.migration.meter import Measurement, Meter
 from gateway.migration.shadow import AskAgain

@@ -13,8 +13,8 @@ from typing import Literal
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from adapters.legacy.reshape.downgrade import Progress
 from adapters.legacy.reshape.forms import BadAnswer, Mistake
-from adapters.legacy.reshape.progress import Progress
 from adapters.legacy.reshape.questions import Question, read_answer, repeated
 from gateway.front.failures import for_model, internal
 from gateway.protocol.faults import Cause, Fault, Outcome, Remedy

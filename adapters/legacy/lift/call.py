@@ -13,7 +13,7 @@ from msgspec import UNSET, Raw
 from adapters.legacy.lift import shapes
 from adapters.legacy.lift.pool import SessionPool
 from adapters.legacy.lift.session import LOG, LiftedSession
-from adapters.legacy.reshape.links import is_same_page
+from adapters.legacy.reshape.questions import is_same_page
 from adapters.legacy.servers.link import SessionLost, is_question
 from adapters.legacy.servers.roots import RootsFilter
 from gateway.backoff import Backoff

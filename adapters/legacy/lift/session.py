@@ -7,8 +7,14 @@ from contextlib import suppress
 from typing import Any, Protocol
 
 from adapters.legacy.lift import shapes
-from adapters.legacy.servers.link import Link, SessionLost, is_question, own_request
-from adapters.legacy.servers.session import GOODBYE_SECONDS, OwnSession
+from adapters.legacy.servers.link import (
+    GOODBYE_SECONDS,
+    Link,
+    OwnSession,
+    SessionLost,
+    is_question,
+    own_request,
+)
 from gateway.background import BackgroundTasks
 from gateway.protocol.envelope import LIST_KEYS, LOG_LEVELS, PROGRESS_TOKEN
 from gateway.protocol.errors import INTERNAL_ERROR, METHOD_NOT_FOUND, RpcError, error

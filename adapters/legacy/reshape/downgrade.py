@@ -1,10 +1,10 @@
-"""LEGACY shapes for modern results and errors. `versions.FEATURES` says what each revision can carry."""
+"""LEGACY shapes for modern results, errors and progress. `versions.FEATURES` says what a revision carries."""
 
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from msgspec import UNSET, Raw
+from msgspec import UNSET, Raw, Struct
 
 from adapters.legacy.reshape import schemas
 from adapters.legacy.reshape.payloads import (
@@ -18,7 +18,7 @@ from adapters.legacy.reshape.payloads import (
     without_nulls,
 )
 from gateway.protocol import errors
-from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION, SERVER_INFO
+from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION, PROGRESS_TOKEN, SERVER_INFO
 from gateway.protocol.errors import Error
 from gateway.protocol.jsonrpc import NULL, Fields, field, fields, load, raw
 
@@ -39,6 +39,8 @@ _STATE_REFUSED = (
     "The server no longer accepts the state of this call: it expired while the question was open, or the "
     "server restarted and did not keep its state key. The answer was not used; make the call again"
 )
+
+_TICK = 0.001
 
 
 def result(method: str, result: Fields, features: Features, wrapped: bool = False) -> Fields:
@@ -216,3 +218,38 @@ def _capability_names(required: object) -> list[str]:
     for name, parts in required.items() if isinstance(required, dict) else ():
         names += [f"{name}.{part}" for part in parts] if isinstance(parts, dict) and parts else [name]
     return names
+
+
+class Progress(Struct, omit_defaults=True, gc=False):
+    """One call's progress as its client sees it, kept rising across rounds.
+
+    It must only increase (2025-11-25, basic/utilities/progress), but each round starts anew.
+    """
+
+    token: Raw
+    last: float | None = None
+    offset: float = 0
+    new_round: bool = True
+
+    def shift(self, params: Fields) -> Fields | None:
+        """A server's progress as the client should see it; None if it is no advance."""
+        value, total = field(params, "progress", float), field(params, "total", float)
+        if value is None:
+            return None
+        if self.last is not None and value + self.offset <= self.last:
+            if not self.new_round:
+                return None
+            self.offset = self.last if value > 0 else self.last - value + 1
+        self.new_round = False
+        self.last = value + self.offset
+        shown = {**params, PROGRESS_TOKEN: self.token}
+        if self.offset:
+            shown["progress"] = raw(self.last)
+            if total is not None:
+                shown["total"] = raw(total + self.offset)
+        return shown
+
+    def ticked(self) -> tuple["Progress", Fields]:
+        """Progress by the smallest step, which only restarts a client's timeout while a person thinks."""
+        last = (self.last or 0) + _TICK
+        return Progress(self.token, last, self.offset), {PROGRESS_TOKEN: self.token, "progress": raw(last)}

@@ -5,13 +5,13 @@ compile. The Python 1.x client reads 2020-12, and loses the result. So a schema 
 two agree, and a rule that has no such terms is left out. Whatever the server's schema allows stays allowed.
 """
 
+import re
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 from urllib.parse import quote, unquote, urljoin
-
-from adapters.legacy.reshape.patterns import is_portable
 
 Schema = dict[str, Any]
 Pointer = tuple[str, ...]
@@ -36,6 +36,14 @@ _UNKNOWN_TO_DRAFT_7 = frozenset(
 )
 _NEED_EXACT_PARTS = ("not", "if", "then", "else", "oneOf", "maxContains", *_UNEVALUATED)
 """These refuse more when a part of the schema allows more."""
+
+_ESCAPE = r"\\(?:[dDwWsSbnrtfv^$\\.*+?()\[\]{}|/]|u[0-9A-Fa-f]{4}|x[0-9A-Fa-f]{2})"
+_CLASS = rf"\[\^?+(?:{_ESCAPE}|\\-|[^\\\]])++\]"
+_ATOM = rf"(?:{_ESCAPE}|{_CLASS}|[^\\\[\]{{}}(*+?^$|])"
+_REPEAT = r"(?:[*+?]|\{\d+(?:,\d*)?\})\??"
+_OPENING = r"\((?:\?(?::|<?[=!]))?"
+_COMMON_SYNTAX = re.compile(rf"(?:{_ATOM}(?:{_REPEAT})?|{_OPENING}|\\B|[$^|])*+", re.ASCII)
+_LOOKAROUND, _REPEATED_GROUP = re.compile(r"\(\?<?[=!]"), re.compile(r"\)[*+?{]")
 
 
 def _is_schema(value: object) -> bool:
@@ -238,3 +246,21 @@ def _steps(fragment: str) -> Pointer:
 
 def _escaped(step: str) -> str:
     return quote(step.replace("~", "~0").replace("/", "~1"), safe="$")
+
+
+def is_portable(pattern: str) -> bool:
+    r"""Whether both Python and JavaScript, in its strict Unicode mode, compile a pattern.
+
+    JavaScript refuses `(?P<name>`, `(?i)`, `\Z` and a needless backslash. Python refuses `\p{L}`.
+    """
+    if not _COMMON_SYNTAX.fullmatch(pattern):
+        return False
+    # JavaScript refuses a repeated lookaround. This test cannot tell which group is repeated.
+    if _LOOKAROUND.search(pattern) and _REPEATED_GROUP.search(pattern):
+        return False
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            re.compile(pattern)
+    except (re.error, OverflowError):
+        return False
+    return True

@@ -1,5 +1,6 @@
 """LEGACY live requests for the entries of `inputRequests`, and their answers as input responses."""
 
+import re
 import secrets
 from typing import Any
 
@@ -25,6 +26,11 @@ from gateway.protocol.rounds import CAPABILITY_OF, ELICIT, ROOTS, SAMPLE, read_i
 
 _BLOCK_FEATURES = {"audio": "audio", "tool_use": "sampling_tools", "tool_result": "sampling_tools"}
 _OPTIONAL_IN_ANSWERS = frozenset({"_meta", "content", "stopReason"})
+
+_URL_WORD = re.compile(r"[^/?#&=;]+")
+_ORIGIN = re.compile(r"[^/?#]*(?://[^/?#]*)?")
+_TOKEN = re.compile(r"(?=.*\d).{8,}|(?=.*[a-z])(?=.*[A-Z]).{16,}")
+"""What a nonce, a signature or a time looks like, and a name or a step's number does not."""
 
 
 class CannotAsk(Fault):
@@ -189,3 +195,13 @@ def _sampling_block(block: Fields, client: _Abilities) -> Fields:
     if kind == "tool_result":
         downgrade.reshape_tool_result(shaped, client.features)
     return shaped
+
+
+def is_same_page(url: str, other: str) -> bool:
+    """Whether two URLs differ only in tokens, after the same scheme and host."""
+    return _without_tokens(url) == _without_tokens(other)
+
+
+def _without_tokens(url: str) -> tuple[str, str]:
+    rest = _ORIGIN.sub("", url, count=1)
+    return url.removesuffix(rest), _URL_WORD.sub(lambda word: "*" if _TOKEN.match(word[0]) else word[0], rest)

@@ -10,10 +10,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
 
-from adapters.legacy.servers.held import HeldLink
-from adapters.legacy.servers.link import ServerSession, SessionLost, discard, own_request
-from adapters.legacy.servers.pipe import OpenPipe, Pipe, Receiver
-from adapters.legacy.servers.session import PLAIN_PARAMS, try_session
+from adapters.legacy.servers.held import HeldLink, OpenPipe, Pipe, Receiver
+from adapters.legacy.servers.link import (
+    PLAIN_PARAMS,
+    ServerSession,
+    SessionLost,
+    discard,
+    own_request,
+    try_session,
+)
 from adapters.legacy.settings import LegacyLimits
 from gateway.protocol.envelope import envelope
 from gateway.protocol.errors import RpcError

@@ -1,5 +1,9 @@
-"""LEGACY: what `initialize` settled, and the little that changes afterwards."""
+"""LEGACY: a session's id and record: what `initialize` settled, and the little that changes afterwards.
 
+Within the gateway and its store an id also names its mount, so that no other mount finds it.
+"""
+
+import secrets
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -13,6 +17,9 @@ FORMAT: Literal[1] = 1
 
 RELAYED = "@"
 """In a stored side, it stands between a legacy upstream's name and the place."""
+
+_ID_BYTES = 24
+_ID_LENGTH = 32
 
 
 class Side(NamedTuple):
@@ -73,3 +80,22 @@ class SessionRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def side(self) -> Side:
         return read_side(self.backend)
+
+
+def new_id() -> str:
+    return secrets.token_urlsafe(_ID_BYTES)
+
+
+def is_id(text: str) -> bool:
+    return len(text) == _ID_LENGTH and text.isascii() and text.replace("-", "").replace("_", "").isalnum()
+
+
+def scoped_id(mount: str, public: str) -> str:
+    """The gateway's id for what a client of that mount calls `public`."""
+    if "/" in public:
+        return ""  # No id of ours has a slash, and one must not pass for another mount's.
+    return f"{mount}/{public}" if mount else public
+
+
+def public_id(scoped: str) -> str:
+    return scoped.rpartition("/")[2]

@@ -10,9 +10,8 @@ from time import time
 
 from msgspec.structs import replace
 
-from adapters.legacy.sessions.cancellation import cancel_here
-from adapters.legacy.sessions.ids import is_id, new_id, scoped_id
-from adapters.legacy.sessions.record import SessionRecord
+from adapters.legacy.sessions.across_processes import cancel_here
+from adapters.legacy.sessions.record import SessionRecord, is_id, new_id, scoped_id
 from adapters.legacy.sessions.runtime import Runtime
 from adapters.legacy.sessions.session import TOUCH_SHARE, Backend, Backends, Ending, Session, lifetime
 from gateway.background import BackgroundTasks, Usage, is_set_within, until

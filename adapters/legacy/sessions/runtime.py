@@ -1,12 +1,12 @@
-"""LEGACY: what all the sessions of one process share."""
+"""LEGACY: what all the sessions of one process share, and how it stops without losing a call."""
 
 import asyncio
 from collections.abc import Callable
 
 from adapters.legacy.calls.driver import CallDriver
 from adapters.legacy.settings import LegacySettings
-from gateway.background import BackgroundTasks
-from gateway.front.failures import EXPECTED_FAILURES, explain
+from gateway.background import BackgroundTasks, until
+from gateway.front.failures import DRAINED, EXPECTED_FAILURES, explain, internal
 from gateway.protocol.faults import Fault
 from gateway.protocol.jsonrpc import Response
 from gateway.quota import Hold, Quota
@@ -45,3 +45,30 @@ class Runtime:
     async def close(self, seconds: float) -> None:
         """Give background work, such as telling a server of a cancellation, a moment to finish."""
         await self._background.close(seconds)
+
+
+async def finish_calls(runtime: Runtime, deadline: float) -> None:
+    """Wait for the calls of this moment, and for any whose answer can only come here."""
+    runtime.is_draining = True
+    begun = set(runtime.calls)
+
+    def are_finished() -> bool:
+        hand_over_calls(runtime)
+        return not any(call in begun or call.is_waiting for call in runtime.calls)
+
+    await until(are_finished, deadline)
+
+
+def hand_over_calls(runtime: Runtime) -> None:
+    """Let go of those that wait in a shared store: their clients resume them elsewhere."""
+    for call in [call for call in runtime.calls if call.can_move]:
+        call.hand_over()
+
+
+def fail_calls(runtime: Runtime) -> None:
+    """Those still open at the deadline each get their one answer."""
+    waiting, running = f"{DRAINED}, before the client had answered", f"{DRAINED}; the outcome is unknown"
+    hand_over_calls(runtime)
+    for call in runtime.calls:
+        if not call.can_move:
+            runtime.spawn(call.fail(internal(waiting if call.is_waiting else running, remedy="limit")))

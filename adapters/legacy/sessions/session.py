@@ -12,19 +12,28 @@ from adapters.legacy.calls.channel import ReplyChannel
 from adapters.legacy.calls.driver import CallDriver
 from adapters.legacy.calls.record import NeedsAnswers
 from adapters.legacy.reshape.versions import features_of
+from adapters.legacy.servers.link import SessionLost
 from adapters.legacy.sessions.own_stream import Feed, OwnStream
 from adapters.legacy.sessions.record import SessionRecord, read_side
 from adapters.legacy.sessions.runtime import Runtime
 from adapters.legacy.settings import LegacyLimits, LegacySettings, Workarounds
 from gateway.front.auth.gate import is_same_user, names_a_user, subject_of
-from gateway.protocol.envelope import TRACE_KEYS
+from gateway.protocol.envelope import (
+    CLIENT_CAPABILITIES,
+    LOG_LEVEL,
+    RESERVED_PREFIX,
+    TASKS_EXTENSION,
+    TRACE_KEYS,
+    envelope,
+)
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.faults import Outcome
-from gateway.protocol.jsonrpc import Fields, Id, Message, Response, encode, load
+from gateway.protocol.jsonrpc import Fields, Id, Message, Response, encode, load, raw
+from gateway.protocol.rounds import CAPABILITY_OF
 from gateway.quota import Hold
 from gateway.store.base import SESSION, Store, StoreError, read_record
 from gateway.telemetry.report import CallReport, Client
-from gateway.upstream.seam import Caller
+from gateway.upstream.seam import Caller, NotSent, UpstreamFault
 
 T = TypeVar("T")
 
@@ -375,3 +384,72 @@ class Session:
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         return self.runtime.spawn(work)
+
+
+def envelope_of(session: Session, can_ask: bool = True) -> Fields:
+    """The envelope for the session's requests. All its calls share the result, so never change it."""
+    if session.envelope is None:
+        record = session.record
+        session.envelope = envelope(record.capabilities, record.client_info)
+        if record.log_level:
+            session.envelope[LOG_LEVEL] = raw(record.log_level)
+    if can_ask:
+        return session.envelope
+    declared = load(session.record.capabilities)
+    masked = {name: value for name, value in declared.items() if name not in CAPABILITY_OF.values()}
+    return {**session.envelope, CLIENT_CAPABILITIES: raw(masked)}
+
+
+def own_meta(session: Session, meta: Fields) -> Fields:
+    """A client's `_meta` without the reserved keys, but for those of an extension that is relayed."""
+    if not any(key.startswith(RESERVED_PREFIX) for key in meta):
+        return meta
+    extensions = load(session.record.capabilities).get("extensions", {}).keys() - {TASKS_EXTENSION}
+    prefixes = tuple(f"{name}/" for name in extensions)
+    return {
+        key: value
+        for key, value in meta.items()
+        if not key.startswith(RESERVED_PREFIX) or f"{key}/".startswith(prefixes)
+    }
+
+
+def lose(session: Session) -> SessionLost:
+    """End the session. Raise what this returns, and the current request is answered with 404."""
+    session.end("lost")
+    return SessionLost()
+
+
+def is_unreachable(fault: UpstreamFault) -> bool:
+    return isinstance(fault, NotSent) and not fault.status
+
+
+class NoServer:
+    """The backend of a stored session for which the settings have no upstream left."""
+
+    name = ""
+
+    async def initialize(
+        self, draft: SessionRecord, params: Fields, caller: Caller
+    ) -> tuple[SessionRecord, Fields]:
+        raise SessionLost
+
+    async def verify(self, caller: Caller, session: Session | None) -> None:
+        raise SessionLost
+
+    async def serve(self, session: Session, call: Call) -> Response:
+        raise lose(session)
+
+    async def receive(self, session: Session, message: Message, caller: Caller) -> None:
+        raise lose(session)
+
+    def feed_source(self, session: Session) -> None:
+        """There is no server to listen to."""
+
+    async def watch(self, session: Session, stream: OwnStream, feed: Feed) -> None:
+        lose(session)
+
+    async def abandon(self, session: Session, call: Call) -> None:
+        """There is no server to tell."""
+
+    async def end(self, record: SessionRecord, caller: Caller) -> None:
+        """There is no server to tell."""

@@ -8,8 +8,7 @@ from typing import Any, cast
 
 from adapters.legacy.calls.call import Call
 from adapters.legacy.calls.record import NeedsAnswers
-from adapters.legacy.sessions.ids import public_id
-from adapters.legacy.sessions.record import SessionRecord
+from adapters.legacy.sessions.record import SessionRecord, public_id
 from adapters.legacy.sessions.session import Backend, Session
 from gateway.front.failures import response_for
 from gateway.front.tapped import CANCELLED, awaiting, tap_call

@@ -8,17 +8,15 @@ from msgspec.structs import replace
 from adapters.legacy.calls.call import Call
 from adapters.legacy.calls.record import CallRecord, NeedsAnswers, Work
 from adapters.legacy.reshape import downgrade, handshake
+from adapters.legacy.reshape.downgrade import Progress
 from adapters.legacy.reshape.payloads import EMPTY_LIST, as_object
-from adapters.legacy.reshape.progress import Progress
-from adapters.legacy.sessions.answers import deliver_answer
-from adapters.legacy.sessions.envelope import envelope_of, own_meta
-from adapters.legacy.sessions.lost import is_unreachable, lose
+from adapters.legacy.sessions.across_processes import deliver_answer
 from adapters.legacy.sessions.own_stream import Feed, OwnStream
 from adapters.legacy.sessions.record import SessionRecord
-from adapters.legacy.sessions.session import ASKED, Session
+from adapters.legacy.sessions.session import ASKED, Session, envelope_of, is_unreachable, lose, own_meta
 from adapters.legacy.settings import LegacySettings
 from adapters.legacy.translate import rounds, scope, subscriptions
-from adapters.legacy.translate.exchange import Exchange, ModernSide
+from adapters.legacy.translate.rounds import Exchange, ModernSide
 from gateway.ask.capabilities import advised
 from gateway.background import Usage
 from gateway.protocol.envelope import (

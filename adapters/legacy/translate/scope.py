@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from adapters.legacy.calls.record import Answer, NeedsAnswers, Unanswered
 from adapters.legacy.reshape.roots import Root, choice_form, local_path
-from adapters.legacy.translate.exchange import Exchange
+from adapters.legacy.translate.rounds import Exchange
 from gateway.protocol.jsonrpc import NULL, Fields, field, fields, load, raw
 from gateway.protocol.rounds import ROOTS
 

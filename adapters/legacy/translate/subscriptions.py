@@ -8,10 +8,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from adapters.legacy.sessions.envelope import envelope_of
 from adapters.legacy.sessions.own_stream import Feed, OwnStream
 from adapters.legacy.sessions.record import SessionRecord
-from adapters.legacy.sessions.session import Session
+from adapters.legacy.sessions.session import Session, envelope_of
 from gateway.protocol.bounds import URI_BYTES, check_size
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Notification, encode_notification, fields

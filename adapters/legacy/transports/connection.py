@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 
 from adapters.legacy.reshape.versions import MCP_2024_11_05
+from adapters.legacy.sessions.across_processes import hold_stream
 from adapters.legacy.sessions.handshake import open_session
-from adapters.legacy.sessions.newest_stream import hold_stream
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session
 from adapters.legacy.transports import dispatch

@@ -7,7 +7,7 @@ from msgspec import UNSET
 
 from adapters.legacy.calls.channel import BatchChannel, ReplyChannel
 from adapters.legacy.calls.driver import CallDriver
-from adapters.legacy.sessions.cancellation import cancel
+from adapters.legacy.sessions.across_processes import cancel
 from adapters.legacy.sessions.handshake import client_info, open_session
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session

@@ -6,7 +6,7 @@ from contextlib import suppress
 from aiohttp import web
 from yarl import URL
 
-from adapters.legacy.sessions.ids import is_id, new_id, public_id, scoped_id
+from adapters.legacy.sessions.record import is_id, new_id, public_id, scoped_id
 from adapters.legacy.sessions.registry import Sessions, may_take_over
 from adapters.legacy.sessions.session import Session
 from adapters.legacy.transports import dispatch

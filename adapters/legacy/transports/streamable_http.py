@@ -10,9 +10,9 @@ from aiohttp import web
 from adapters.legacy.calls.driver import CallDriver
 from adapters.legacy.calls.stored import parse_event_id
 from adapters.legacy.reshape.versions import FEATURES, MCP_2025_03_26, REVISIONS
+from adapters.legacy.sessions.across_processes import hold_stream
 from adapters.legacy.sessions.handshake import open_session
-from adapters.legacy.sessions.ids import public_id
-from adapters.legacy.sessions.newest_stream import hold_stream
+from adapters.legacy.sessions.record import public_id
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session
 from adapters.legacy.settings import Workarounds

@@ -165,7 +165,7 @@ async def test_a_person_may_take_longer_than_the_server_may():
 @pytest.mark.parametrize("action", ["decline", "cancel"])
 async def test_an_instant_refusal_is_relayed_and_shown_against_its_client(action, monkeypatch):
     # A busy machine must not make the decline look like a person's.
-    monkeypatch.setattr("adapters.legacy.translate.exchange._INSTANT_SECONDS", 60)
+    monkeypatch.setattr("adapters.legacy.translate.rounds._INSTANT_SECONDS", 60)
     async with (
         ScriptedServer() as server,
         gateway_for(server, admin="127.0.0.1:0") as gateway,

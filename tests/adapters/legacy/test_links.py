@@ -2,7 +2,7 @@
 
 import pytest
 
-from adapters.legacy.reshape.links import is_same_page
+from adapters.legacy.reshape.questions import is_same_page
 from adapters.legacy.translate import rounds
 from tests.adapters.legacy.rig import ask, rig
 from tests.support.scripted import form, link, text

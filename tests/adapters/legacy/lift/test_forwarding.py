@@ -2,8 +2,7 @@ import asyncio
 import json
 from types import SimpleNamespace
 
-from adapters.legacy.lift.forwarding import RetryForwarder
-from adapters.legacy.lift.parked import ClientRetry
+from adapters.legacy.lift.parked import ClientRetry, RetryForwarder
 from tests.support.waiting import expecting
 
 

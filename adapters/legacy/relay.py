@@ -20,20 +20,22 @@ from adapters.legacy.calls.call import Call
 from adapters.legacy.reshape.handshake import client_capabilities, legacy_capabilities
 from adapters.legacy.reshape.payloads import as_object
 from adapters.legacy.servers.link import (
+    STREAM_SECONDS,
     Cursor,
     Link,
     ServerSession,
     SessionLost,
     discard,
+    end_quietly,
+    initialize,
     is_question,
+    keep_listening,
     own_request,
 )
 from adapters.legacy.servers.roots import RootsFilter
-from adapters.legacy.servers.session import STREAM_SECONDS, end_quietly, initialize, keep_listening
-from adapters.legacy.sessions.lost import is_unreachable, lose
 from adapters.legacy.sessions.own_stream import Feed, OwnStream
 from adapters.legacy.sessions.record import SessionRecord
-from adapters.legacy.sessions.session import Session
+from adapters.legacy.sessions.session import Session, is_unreachable, lose
 from gateway.background import Usage
 from gateway.front.tool_filter import filtered
 from gateway.protocol import jsonrpc
@@ -45,6 +47,7 @@ from gateway.telemetry.report import Client
 from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown, UpstreamFault
 
 log = logging.getLogger("eragate")
+
 
 _FEATURES = CAPABILITY_OF | {"resources/subscribe": "subscriptions"}
 

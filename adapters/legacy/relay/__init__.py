@@ -1,1 +1,0 @@
-"""LEGACY: an old client in front of an old server."""
