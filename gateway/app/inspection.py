@@ -10,10 +10,9 @@ import click
 
 from gateway.protocol.envelope import MODERN_VERSION, SERVER_INFO, envelope, split_meta
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
+from gateway.protocol.headers import InvalidAnnotation, find_mirrors
 from gateway.protocol.jsonrpc import Fields, field, fields, required
-from gateway.protocol.pages import next_cursor, pages
-from gateway.protocol.params import InvalidAnnotation, find_mirrors
-from gateway.protocol.rounds import ABLE_CLIENT
+from gateway.protocol.rounds import ABLE_CLIENT, next_cursor, pages
 from gateway.settings.models import Settings
 from gateway.telemetry.caption import printable
 from gateway.upstream.probe import PROBE_SECONDS

@@ -16,9 +16,8 @@ from gateway.pages import html_of
 from gateway.protocol.envelope import LIST_KEYS
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, field, fields, load, raw
-from gateway.protocol.pages import pages
-from gateway.upstream.context import lasting
-from gateway.upstream.seam import Notify, Request, Sending, Upstream, UpstreamFault, ignore
+from gateway.protocol.rounds import pages
+from gateway.upstream.seam import Notify, Request, Sending, Upstream, UpstreamFault, ignore, lasting
 
 VIEW_URI = "ui://eragate/question"
 CARD_KEY = "eragate/question"

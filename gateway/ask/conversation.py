@@ -19,9 +19,17 @@ from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.jsonrpc import Fields, Notification, Response, field, fields, raw
 from gateway.protocol.rounds import Round, Task, first_params, why_too_large, with_answers
 from gateway.telemetry.report import outcome_of
-from gateway.upstream.context import lasting
 from gateway.upstream.rounds import Paused, Place, advance, holds_call_open
-from gateway.upstream.seam import Challenge, Notify, NotSent, Request, Upstream, UpstreamFault, ignore
+from gateway.upstream.seam import (
+    Challenge,
+    Notify,
+    NotSent,
+    Request,
+    Upstream,
+    UpstreamFault,
+    ignore,
+    lasting,
+)
 
 _CANCEL = raw({"action": "cancel"})
 

@@ -16,8 +16,7 @@ from gateway.front.entrance import CurrentEntrance
 from gateway.front.http import Refusal
 from gateway.settings.models import Limits
 from gateway.store.base import Store, StoreError
-from gateway.upstream.context import owner_of
-from gateway.upstream.seam import Caller
+from gateway.upstream.seam import Caller, owner_of
 
 PATH = "/ask/"
 POLL_SECONDS = 0.5

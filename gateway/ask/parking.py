@@ -14,8 +14,7 @@ from msgspec.structs import replace
 
 from gateway.ask.record import Outcome, ParkedCall, Stage, end
 from gateway.background import is_set_within
-from gateway.store.base import CurrentLimits, Store, read_record
-from gateway.store.change import change
+from gateway.store.base import CurrentLimits, Store, change, read_record
 
 _CALLS = "ask"
 _ID = re.compile("[0-9a-f]{32}")

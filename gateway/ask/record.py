@@ -15,8 +15,7 @@ from msgspec.structs import replace
 from gateway.ask.capabilities import InputRound
 from gateway.protocol.jsonrpc import Fields, encode, raw
 from gateway.protocol.rounds import first_params, with_answers
-from gateway.upstream.context import Owner, owner_of
-from gateway.upstream.seam import Caller
+from gateway.upstream.seam import Caller, Owner, owner_of
 
 COLLECT_SECONDS = 300
 

@@ -9,7 +9,7 @@ from gateway.ask.browser import has_browser, has_terminal
 from gateway.ask.record import ParkedCall
 from gateway.protocol.errors import Error, RpcError, error
 from gateway.protocol.jsonrpc import Response, field, fields, raw
-from gateway.protocol.pages import next_cursor
+from gateway.protocol.rounds import next_cursor
 from gateway.telemetry.causes import NO_BROWSER
 from gateway.telemetry.report import WAITING_MARK
 

@@ -35,9 +35,8 @@ from gateway.protocol.rounds import Round, fingerprint, first_params, is_retry, 
 from gateway.settings.models import CannotRun, Settings, matches
 from gateway.store.base import StoreError
 from gateway.telemetry.report import requires_input
-from gateway.upstream.context import lasting, owner_of
 from gateway.upstream.rounds import Place
-from gateway.upstream.seam import Notify, Request, Sending, Upstream, UpstreamFault, ignore
+from gateway.upstream.seam import Notify, Request, Sending, Upstream, UpstreamFault, ignore, lasting, owner_of
 
 UNSEEN_SECONDS = 0.5
 """No person reads a question and dismisses it this fast."""

@@ -15,7 +15,7 @@ from gateway.compare.wire import ArmTarget, Traffic, Wire
 from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError, error
 from gateway.protocol.jsonrpc import Fields, Response, encode, load, raw
-from gateway.protocol.pages import next_cursor, pages
+from gateway.protocol.rounds import next_cursor, pages
 from gateway.settings.extras import needs_adapter
 from gateway.settings.models import CannotRun
 from gateway.settings.secrets import SECRETS

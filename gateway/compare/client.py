@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from gateway.compare.diff import Level
 from gateway.compare.wire import LIMITS, Wire, WireConnection
 from gateway.protocol.envelope import MODERN_VERSION, TASKS_EXTENSION, envelope, split_meta, with_meta
+from gateway.protocol.headers import InvalidAnnotation, Mirrors, find_mirrors, mirror
 from gateway.protocol.jsonrpc import Fields, Message, Notification, Response, fields, raw
-from gateway.protocol.params import InvalidAnnotation, Mirrors, find_mirrors, mirror
 from gateway.protocol.rounds import read_input_request, subject_of
 from gateway.settings.models import CannotRun
 from gateway.telemetry.caption import opened

@@ -14,8 +14,7 @@ from gateway.background import BackgroundTasks, until
 from gateway.login.keeper import SignInKeeper
 from gateway.login.record import RenewalRefused, SignInFailed, SignInRecord
 from gateway.settings.models import UpstreamSettings
-from gateway.upstream.identity import Renewal
-from gateway.upstream.rejections import Rejection
+from gateway.upstream.identity import Rejection, Renewal
 from gateway.upstream.seam import NotSent
 
 if TYPE_CHECKING:

@@ -6,8 +6,7 @@ from functools import partial
 
 from gateway.background import BackgroundTasks, is_set_within
 from gateway.migration.history import History, HistoryRecord, HistoryTally
-from gateway.store.base import Store, StoreError
-from gateway.store.change import change
+from gateway.store.base import Store, StoreError, change
 
 OWNER = "eragate:status"
 """The histories' key in the store, in place of a session's id. It is not counted as a session."""

@@ -13,11 +13,10 @@ from gateway.background import BackgroundTasks
 from gateway.protocol.envelope import LIST_KEYS
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError, ServerRefusal
 from gateway.protocol.jsonrpc import Fields, field, open_as, required
-from gateway.protocol.pages import pages
+from gateway.protocol.rounds import pages
 from gateway.upstream.catalog import RELIST_SECONDS
-from gateway.upstream.context import Context, context_of, lasting
 from gateway.upstream.proofs import DISCOVER
-from gateway.upstream.seam import Request, Upstream, UpstreamFault, ignore
+from gateway.upstream.seam import Context, Request, Upstream, UpstreamFault, context_of, ignore, lasting
 
 PATIENCE_SECONDS = 5
 """How long a request waits for a side that it can do without."""

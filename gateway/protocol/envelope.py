@@ -22,6 +22,12 @@ TRACE_KEYS = ("traceparent", "tracestate", "baggage")
 
 LISTEN = "subscriptions/listen"
 ACKNOWLEDGED = "notifications/subscriptions/acknowledged"
+UPDATED = "notifications/resources/updated"
+LIST_CHANGES = {
+    "toolsListChanged": "notifications/tools/list_changed",
+    "promptsListChanged": "notifications/prompts/list_changed",
+    "resourcesListChanged": "notifications/resources/list_changed",
+}
 
 MRTR_METHODS = frozenset({"tools/call", "prompts/get", "resources/read"})
 MRTR_FIELDS = ("inputResponses", "requestState")

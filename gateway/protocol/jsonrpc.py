@@ -9,13 +9,12 @@ from typing import Any, Literal, TypeVar, get_origin
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from gateway.protocol import scan
-from gateway.protocol.bounds import OPENED_VALUES
+from gateway.protocol import bounds
 from gateway.protocol.errors import INVALID_PARAMS, Error, RpcError
 
 T = TypeVar("T")
 
-PLAIN_BYTES = 2 * OPENED_VALUES
+PLAIN_BYTES = 2 * bounds.OPENED_VALUES
 """No shorter text can hold too many values, so only longer ones are counted."""
 
 Id = int | float | str
@@ -57,7 +56,7 @@ class Unreadable(RpcError, ValueError):
 class TooManyValues(Unreadable):
     """A payload that would cost far more to open than to pass on."""
 
-    def __init__(self, what: str = "A payload", limit: int = OPENED_VALUES) -> None:
+    def __init__(self, what: str = "A payload", limit: int = bounds.OPENED_VALUES) -> None:
         super().__init__(
             INVALID_PARAMS, f"{what} holds more values than the gateway's limit of {limit:,}", remedy="limit"
         )
@@ -93,7 +92,7 @@ def fields(**values: object) -> Fields:
 
 def load(payload: Raw | bytes) -> Any:
     """Open a payload whole. Fractions become `Decimal`, so that `raw` writes them back exactly."""
-    if len(payload) > PLAIN_BYTES and scan.has_more_values(payload, OPENED_VALUES):
+    if len(payload) > PLAIN_BYTES and bounds.has_more_values(payload, bounds.OPENED_VALUES):
         raise TooManyValues
     try:
         return _decode_exact(payload)
@@ -163,12 +162,12 @@ def one_line(message: bytes) -> bytes:
 def _open_large(payload: Raw | bytes, kind: Any, what: str) -> Any:
     if kind == Fields:
         return plain_names(decode_counted(payload, dict[CountedName, Raw], what))
-    if get_origin(kind) is list and scan.has_more_items(payload, OPENED_VALUES):
+    if get_origin(kind) is list and bounds.has_more_items(payload, bounds.OPENED_VALUES):
         raise TooManyValues(what)
     if kind == list[Fields]:
         return [plain_names(item) for item in decode_counted(payload, list[dict[CountedName, Raw]], what)]
     is_shallow = kind in (str, int, float, bool, list[Raw], list[str])
-    if not is_shallow and scan.has_more_values(payload, OPENED_VALUES):
+    if not is_shallow and bounds.has_more_values(payload, bounds.OPENED_VALUES):
         raise TooManyValues(what)
     return decoder_of(kind)(payload)
 
@@ -177,7 +176,7 @@ def decode_counted(data: Raw | bytes, kind: Any, what: str) -> Any:
     numbers = count(1)
 
     def counted(_: type, name: str) -> CountedName:
-        if next(numbers) > OPENED_VALUES:
+        if next(numbers) > bounds.OPENED_VALUES:
             raise _TooManyNames
         return CountedName(name)
 

@@ -9,8 +9,7 @@ from typing import Self, TypeVar
 import msgspec
 from msgspec import UNSET, Raw, Struct, UnsetType
 
-from gateway.protocol import scan
-from gateway.protocol.bounds import OPENED_VALUES
+from gateway.protocol import bounds
 from gateway.protocol.errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, RpcError
 from gateway.protocol.faults import Remedy
 from gateway.protocol.jsonrpc import (
@@ -114,12 +113,12 @@ def decode_all(data: bytes) -> list[tuple[Message, bytes]]:
 
 
 def split(
-    batch: bytes, nesting: int | None = None, limit: int = OPENED_VALUES, setting: str = ""
+    batch: bytes, nesting: int | None = None, limit: int = bounds.OPENED_VALUES, setting: str = ""
 ) -> list[bytes]:
     """The items of what `is_batch`, unless there are more than `limit`, which `setting` names."""
 
     def read_items(array: bytes) -> list[Raw]:
-        if scan.has_more_items(array.rstrip(), limit):
+        if bounds.has_more_items(array.rstrip(), limit):
             most = f"{setting} ({limit})" if setting else limit
             raise Malformed(INVALID_REQUEST, f"A batch holds from 1 to {most} messages")
         return decoder_of(list[Raw])(array)  # type: ignore[no-any-return]
@@ -154,8 +153,8 @@ def _address_in(data: bytes) -> _Addressed | None:
 
 def _check_nesting(data: bytes, limit: int) -> None:
     # Counting spares most small messages the scan. For a large one it would cost as much.
-    may_be_deeper = len(data) > scan.CHUNK_BYTES or data.count(b"[") + data.count(b"{") > limit
-    if may_be_deeper and scan.nests_deeper(data, limit):
+    may_be_deeper = len(data) > bounds.CHUNK_BYTES or data.count(b"[") + data.count(b"{") > limit
+    if may_be_deeper and bounds.nests_deeper(data, limit):
         raise Malformed(
             INVALID_REQUEST, f"The message is nested deeper than limits.nesting ({limit})", remedy="limit"
         )
@@ -165,11 +164,11 @@ def _parse(data: bytes, read: Callable[[bytes], T]) -> T:
     try:
         if not data.isascii():
             data = data.removeprefix(codecs.BOM_UTF8)
-            scan.check_utf8(data)  # Raw would let invalid UTF-8 through.
+            bounds.check_utf8(data)  # Raw would let invalid UTF-8 through.
         try:
             return read(data)
         except msgspec.DecodeError:
-            if (mended := scan.mend_surrogates(data)) is data:
+            if (mended := bounds.mend_surrogates(data)) is data:
                 raise
         return read(mended)
     except (msgspec.DecodeError, UnicodeDecodeError) as problem:

@@ -1,12 +1,16 @@
-"""Results that are not the end of a call: a round (2026-07-28, basic/patterns/mrtr) or a task (SEP-2663)."""
+"""Results that call for another request: a round, a task, or a page of a list.
 
+See 2026-07-28, basic/patterns/mrtr and server/utilities/pagination; and SEP-2663.
+"""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
 from hashlib import sha256
 from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.protocol.bounds import OPENED_VALUES, ROUND_QUESTIONS
+from gateway.protocol.bounds import OPENED_VALUES, ROUND_QUESTIONS, has_more_values
 from gateway.protocol.envelope import MRTR_FIELDS, MRTR_METHODS, result_type
 from gateway.protocol.errors import INTERNAL_ERROR, Error, RpcError
 from gateway.protocol.jsonrpc import (
@@ -15,12 +19,12 @@ from gateway.protocol.jsonrpc import (
     Response,
     TooManyValues,
     field,
+    fields,
     load,
     open_as,
     raw,
     required,
 )
-from gateway.protocol.scan import has_more_values
 
 ELICIT = "elicitation/create"
 SAMPLE = "sampling/createMessage"
@@ -33,6 +37,9 @@ CAPABILITY_OF = {ELICIT: "elicitation", SAMPLE: "sampling", ROOTS: "roots"}
 USUAL_POLL_SECONDS = 1
 _SHORTEST_POLL_SECONDS = 0.01
 _encode_sorted = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
+
+FetchPage = Callable[[Fields], Awaitable[Fields]]
+"""Given `{}` or a `cursor` to add to the params, the result of one list request."""
 
 
 class Round(Struct):
@@ -165,3 +172,27 @@ def fingerprint(method: str, params: Fields, *scope: Any) -> str:
     """
     arguments = load(params.get("arguments", NULL)) or {}
     return sha256(_encode_sorted([*scope, method, subject_of(method, params), arguments])).hexdigest()
+
+
+def next_cursor(page: Fields) -> str | None:
+    """The page's `nextCursor`, or None on the last page. An empty cursor is a cursor like any other."""
+    return field(page, "nextCursor", str)
+
+
+async def pages(fetch: FetchPage, limit: int, first: Fields | None = None) -> AsyncIterator[Fields]:
+    """At most `limit` pages, beginning with `first` if that is at hand.
+
+    If the last of them still has a `next_cursor`, the list is incomplete. Some servers write an empty
+    cursor on their last page and serve the first again for it, which ends the list.
+    """
+    page = start = await fetch({}) if first is None else first
+    for _ in range(limit - 1):
+        if (cursor := next_cursor(page)) is None:
+            break
+        following = await fetch(fields(cursor=cursor))
+        if not cursor and following in (start, page):
+            page = {name: value for name, value in page.items() if name != "nextCursor"}
+            break
+        yield page
+        page = following
+    yield page

@@ -11,8 +11,21 @@ from itertools import islice
 from msgspec import Struct
 
 from gateway.quota import Quota
-from gateway.store.base import SESSION, Clock, CurrentLimits, Event, Scarce, Stored, StoreWatcher, full
-from gateway.store.fair import CANDIDATES, FairStore, Holdings, Spare, Write
+from gateway.store.base import (
+    CANDIDATES,
+    SESSION,
+    Clock,
+    CurrentLimits,
+    Event,
+    FairStore,
+    Holdings,
+    Scarce,
+    Spare,
+    Stored,
+    StoreWatcher,
+    Write,
+    full,
+)
 
 # Python's rough overhead for a record and for an event, so that `store_bytes` bounds small ones too.
 RECORD_BYTES = 400

@@ -15,8 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from gateway.background import BackgroundTasks
 from gateway.settings.models import CannotRun
-from gateway.store.base import CurrentLimits, StoreError, StoreWatcher
-from gateway.store.fair import FairStore
+from gateway.store.base import CurrentLimits, FairStore, StoreError, StoreWatcher
 
 BATCH = 256
 FEED_SECONDS = 30

@@ -11,9 +11,17 @@ from gateway.protocol.envelope import CLIENT_INFO, LIST_KEYS, MRTR_FIELDS, resul
 from gateway.protocol.errors import HEADER_MISMATCH, UNSUPPORTED_VERSION, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, encode, field, raw
 from gateway.settings.models import Limits
-from gateway.upstream.context import PER_REQUEST, Context, context_of
 from gateway.upstream.proofs import FRESH_SECONDS, Proofs
-from gateway.upstream.seam import Caller, Challenge, Notify, Request, Upstream
+from gateway.upstream.seam import (
+    PER_REQUEST,
+    Caller,
+    Challenge,
+    Context,
+    Notify,
+    Request,
+    Upstream,
+    context_of,
+)
 from gateway.upstream.tool_index import ToolIndex, ToolIndexes, ToolPage
 
 MAX_TTL_SECONDS = 3600

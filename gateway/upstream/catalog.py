@@ -10,13 +10,12 @@ import msgspec
 
 from gateway.background import BackgroundTasks
 from gateway.protocol.errors import HEADER_MISMATCH, RpcError
+from gateway.protocol.headers import mirror
 from gateway.protocol.jsonrpc import Fields, Response, required
-from gateway.protocol.pages import next_cursor, pages
-from gateway.protocol.params import mirror
+from gateway.protocol.rounds import next_cursor, pages
 from gateway.upstream.cache import ResultCache
-from gateway.upstream.context import lasting
 from gateway.upstream.retry import Retry, carries_answers
-from gateway.upstream.seam import Caller, Notify, NotSent, Request, Sending, UpstreamFault, ignore
+from gateway.upstream.seam import Caller, Notify, NotSent, Request, Sending, UpstreamFault, ignore, lasting
 from gateway.upstream.tool_index import ListedTool, ToolIndex
 
 log = logging.getLogger("eragate")

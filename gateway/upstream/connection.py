@@ -19,9 +19,8 @@ from gateway.aiohttp_internals import RepeatedPost
 from gateway.protocol.faults import Remedy
 from gateway.settings.models import CannotRun, Limits, UpstreamSettings
 from gateway.settings.secrets import SECRETS
-from gateway.upstream.identity import AUTHORIZATION, Identity, RenewableToken, Renewal
+from gateway.upstream.identity import AUTHORIZATION, Identity, RenewableToken, Renewal, read_rejection
 from gateway.upstream.proxies import proxy_for
-from gateway.upstream.rejections import read_rejection
 from gateway.upstream.seam import NotSent, OutcomeUnknown, UpstreamFault
 
 KEEP_ALIVE_SECONDS = 4

@@ -1,18 +1,30 @@
-"""What a server learns about who is calling: a token, a principal, and the headers on its allow list."""
+"""What a server learns about who is calling, and what follows when it answers 401 or 403."""
 
-from collections.abc import Mapping
+import asyncio
+import json
+import re
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import aiohttp
 
 from gateway.protocol.envelope import TRACE_KEYS
+from gateway.protocol.errors import Error
 from gateway.protocol.faults import Remedy
 from gateway.protocol.headers import encode_value
+from gateway.protocol.reading import Malformed, decode
 from gateway.settings.models import CannotRun, UpstreamSettings, read_secret
-from gateway.settings.secrets import SECRETS
-from gateway.upstream.rejections import Denial, Rejection
+from gateway.settings.secrets import SECRETS, SHORTEST_SECRET
 from gateway.upstream.seam import Caller, Challenge, NotSent, UpstreamFault
+
+BODY_BYTES = 16384
+BODY_SECONDS = 2
+QUOTED_CHARACTERS = 300
+
+_DESCRIPTION = re.compile(r'\berror_description\s*=\s*"([^"]*)"')
 
 GATEWAY_INFO = {"name": "eragate", "version": version("eragate")}
 """The `clientInfo` of the requests that the gateway makes in its own name."""
@@ -26,6 +38,77 @@ _SET_BY_GATEWAY = {
     *("http2-settings", "last-event-id"),
 }
 _NEVER_FORWARDED = {"authorization", "proxy-authorization", "host", "origin"}
+
+
+class Rejection(NamedTuple):
+    """A 401 or 403. The request did not run, so it may be sent again."""
+
+    status: int
+    challenge: str | None
+    sent: str | None
+    """The request's `Authorization` header."""
+    words: str
+    """The server's own reason, on one line and without any secret that it was sent."""
+    error: Error | None
+    """The JSON-RPC error in its body, if that repeats no secret."""
+
+    @property
+    def quoted(self) -> str:
+        return f'. The server said: "{self.words}"' if self.words else ""
+
+
+class Denial(Challenge):
+    """The server denied one request, and asked for no other credentials.
+
+    A legacy client gets it as that request's error, since an HTTP 403 ends the Python SDK 1.x's session.
+    """
+
+    def __init__(self, rejection: Rejection) -> None:
+        super().__init__(403, None, "The request was denied (HTTP 403)", quoted=rejection.quoted)
+        self._error = rejection.error
+
+    def as_error(self) -> Error:
+        return self._error or super().as_error()
+
+
+async def read_rejection(
+    reply: aiohttp.ClientResponse, challenge: str | None, sent: str | None, secrets: Iterable[str]
+) -> Rejection:
+    """Read a 401 or 403. Neither `secrets`, its request's headers, nor any known one comes back in it."""
+    body = b""
+    try:
+        with suppress(TimeoutError, aiohttp.ClientError, aiohttp.http.HttpProcessingError):
+            async with asyncio.timeout(BODY_SECONDS):
+                while len(body) < BODY_BYTES and (more := await reply.content.read(BODY_BYTES)):
+                    body += more
+    finally:
+        reply.release()
+    text = body.decode(errors="replace")
+    described = _DESCRIPTION.search(challenge or "")
+    words = _reason_in(text, reply.content_type) or (described[1] if described else "")
+    error = None
+    with suppress(Malformed):
+        error = decode(body).error
+    for secret in (*(value.rpartition(" ")[2] for value in secrets), *SECRETS.values):
+        if len(secret) >= SHORTEST_SECRET and (secret in text or secret in words):
+            words, error = words.replace(secret, "..."), None
+    words = " ".join("".join(c if c.isprintable() else " " for c in words).split())
+    return Rejection(
+        reply.status, challenge and SECRETS.scrub(challenge), sent, words[:QUOTED_CHARACTERS], error
+    )
+
+
+def _reason_in(body: str, content_type: str) -> str:
+    try:
+        found = json.loads(body)
+    except (ValueError, RecursionError):
+        return body if content_type == "text/plain" else ""
+    if isinstance(found, dict) and isinstance(found.get("error"), dict):
+        found = found["error"]
+    if not isinstance(found, dict):
+        return ""
+    reasons = (found.get(key) for key in ("error_description", "message", "detail", "error"))
+    return next((reason for reason in reasons if isinstance(reason, str)), "")
 
 
 @dataclass

@@ -12,9 +12,8 @@ import msgspec
 from msgspec import Raw
 
 from gateway.protocol.errors import HEADER_MISMATCH, RpcError
-from gateway.protocol.headers import decode_value
+from gateway.protocol.headers import InvalidAnnotation, Mirrors, decode_value, find_mirrors, mirror
 from gateway.protocol.jsonrpc import NULL, Fields, Response, open_as, required
-from gateway.protocol.params import InvalidAnnotation, Mirrors, find_mirrors, mirror
 from gateway.upstream.catalog import ToolCatalog
 from gateway.upstream.seam import Notify, Request
 from gateway.upstream.tool_index import ListedTool

@@ -1,11 +1,10 @@
 """A modern server with all that goes in front of it: catalog, then cache, then retry."""
 
-from gateway.protocol.envelope import LISTEN
+from gateway.protocol.envelope import LIST_CHANGES, LISTEN, UPDATED
 from gateway.protocol.jsonrpc import Notification
 from gateway.settings.models import Limits
 from gateway.upstream.cache import RESOURCE_LISTS, ResultCache
 from gateway.upstream.catalog import ToolCatalog
-from gateway.upstream.listen_stream import LIST_CHANGES, UPDATED
 from gateway.upstream.listens import SharedListens
 from gateway.upstream.param_check import send_checked
 from gateway.upstream.retry import Retry

@@ -22,8 +22,7 @@ from gateway.protocol.jsonrpc import (
 from gateway.settings.models import Limits
 from gateway.upstream.child import ChildProcess, Command, start_child
 from gateway.upstream.seam import Notify, NotSent, OutcomeUnknown, Request, UpstreamFault
-from gateway.upstream.silence import SilenceLimit
-from gateway.upstream.wire import CANCELLED, PROGRESS, encode_outgoing, read_incoming
+from gateway.upstream.wire import CANCELLED, PROGRESS, SilenceLimit, encode_outgoing, read_incoming
 
 log = logging.getLogger("eragate")
 

@@ -12,15 +12,13 @@ from typing import Any
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.protocol.bounds import LIST_VALUES
+from gateway.protocol.bounds import LIST_VALUES, has_more_values
 from gateway.protocol.errors import RpcError
+from gateway.protocol.headers import InvalidAnnotation, Mirrors, find_mirrors
 from gateway.protocol.jsonrpc import Fields, TooManyValues, open_as, raw, required
-from gateway.protocol.pages import next_cursor
-from gateway.protocol.params import InvalidAnnotation, Mirrors, find_mirrors
-from gateway.protocol.scan import has_more_values
+from gateway.protocol.rounds import next_cursor
 from gateway.settings.models import MIB
-from gateway.upstream.context import Context
-from gateway.upstream.seam import NotSent
+from gateway.upstream.seam import Context, NotSent
 
 log = logging.getLogger("eragate")
 

@@ -14,7 +14,7 @@ from yarl import URL
 from adapters.legacy.settings import LegacySettings
 from gateway.app.gateway import Gateway
 from gateway.protocol import sse
-from gateway.upstream.child_output import LineSplitter
+from gateway.upstream.child import LineSplitter
 from tests.support.processes import ERAGATE
 from tests.support.waiting import expecting
 from tests.support.wire import CAPABILITIES

@@ -13,8 +13,7 @@ from gateway.login.keeper import SignInKeeper
 from gateway.login.record import SignInFailed
 from gateway.login.sign_in import SignIn
 from gateway.settings.models import UpstreamSettings
-from gateway.upstream.identity import Renewal
-from gateway.upstream.rejections import Rejection
+from gateway.upstream.identity import Rejection, Renewal
 from gateway.upstream.seam import NotSent
 from tests.gateway.front.authority import serving
 from tests.support.processes import ERAGATE, run

@@ -20,8 +20,7 @@ from gateway.app.several_processes import why_not_held
 from gateway.protocol.envelope import MODERN_VERSION, envelope
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields
-from gateway.protocol.pages import pages
-from gateway.protocol.rounds import ABLE_CLIENT
+from gateway.protocol.rounds import ABLE_CLIENT, pages
 from gateway.settings.models import matches
 from gateway.upstream.probe import PROBE_SECONDS
 from gateway.upstream.seam import Caller, Request, UpstreamFault

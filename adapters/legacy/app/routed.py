@@ -24,8 +24,8 @@ from adapters.legacy.translate.rounds import Exchange, ModernSide
 from gateway.app.mounts.mount import Mount
 from gateway.background import Usage
 from gateway.migration.router import ForLegacySide, Route, current_route
+from gateway.protocol.envelope import LIST_CHANGES
 from gateway.protocol.jsonrpc import Fields, Message, Response, encode_notification
-from gateway.upstream.listen_stream import LIST_CHANGES
 from gateway.upstream.seam import Caller, Request, UpstreamFault
 
 

@@ -16,8 +16,7 @@ from gateway.protocol.envelope import CLIENT_CAPABILITIES, LIST_KEYS, MRTR_METHO
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Message, load
 from gateway.quota import Quota
-from gateway.upstream.context import owner_of
-from gateway.upstream.seam import NotSent, Request
+from gateway.upstream.seam import NotSent, Request, owner_of
 
 Watcher = Callable[[LiftedSession, Message | None], None]
 """Hears a session's notices of change. None says that the session is lost."""

@@ -21,10 +21,10 @@ from adapters.legacy.servers.link import SessionLost, own_request
 from adapters.legacy.servers.roots import RootsFilter
 from adapters.legacy.settings import LegacyLimits
 from gateway.background import Usage
-from gateway.protocol.envelope import ACKNOWLEDGED, LIST_KEYS, LISTEN, MRTR_METHODS
+from gateway.protocol.envelope import ACKNOWLEDGED, LIST_CHANGES, LIST_KEYS, LISTEN, MRTR_METHODS, UPDATED
 from gateway.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
 from gateway.protocol.jsonrpc import NULL, Fields, Message, Notification, Response, fields, load, required
-from gateway.upstream.listen_stream import LIST_CHANGES, UPDATED, ListenFilter
+from gateway.upstream.listens import ListenFilter
 from gateway.upstream.seam import Notify, NotSent, Request
 
 _METHODS = frozenset({*MRTR_METHODS, *LIST_KEYS, shapes.DISCOVER, "completion/complete"})

@@ -6,10 +6,9 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from gateway.protocol.bounds import LIST_VALUES
+from gateway.protocol.bounds import LIST_VALUES, has_more_values
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import NULL, Fields, TooManyValues, open_as, raw
-from gateway.protocol.scan import has_more_values
 
 TRUE, EMPTY_LIST = Raw(b"true"), Raw(b"[]")
 _OBJECTS = list[Fields]

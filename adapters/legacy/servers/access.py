@@ -9,10 +9,10 @@ from aiohttp import ClientResponse
 from gateway.quota import UNCOUNTED, Account
 from gateway.settings.models import CannotRun, Limits, UpstreamSettings
 from gateway.upstream.connection import Connection
+from gateway.upstream.http import ReplyReader
 from gateway.upstream.identity import RenewableToken
-from gateway.upstream.replies import ReplyReader
 from gateway.upstream.seam import NotSent
-from gateway.upstream.silence import SilenceLimit
+from gateway.upstream.wire import SilenceLimit
 
 log = logging.getLogger("eragate")
 

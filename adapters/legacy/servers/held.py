@@ -38,11 +38,9 @@ from gateway.protocol.envelope import PROGRESS_TOKEN
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import NULL, Fields, Id, Message, Response, encode, field, load
 from gateway.settings.models import Limits
-from gateway.upstream.context import owner_of
-from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault
-from gateway.upstream.silence import SilenceLimit
+from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault, owner_of
 from gateway.upstream.stdio import PATIENCE_SECONDS, RESTART_BACKOFF
-from gateway.upstream.wire import CANCELLED, PROGRESS
+from gateway.upstream.wire import CANCELLED, PROGRESS, SilenceLimit
 
 log = logging.getLogger("eragate")
 

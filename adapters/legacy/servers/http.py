@@ -33,11 +33,9 @@ from gateway.protocol.jsonrpc import Message, Response, encode
 from gateway.protocol.reading import Malformed, decode_all
 from gateway.settings.models import Limits
 from gateway.upstream.connection import no_response_fault
-from gateway.upstream.rejections import without_secrets
-from gateway.upstream.replies import is_event_stream
+from gateway.upstream.http import is_event_stream
 from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault
-from gateway.upstream.silence import SilenceLimit
-from gateway.upstream.wire import TooLarge, is_response_to
+from gateway.upstream.wire import SilenceLimit, TooLarge, is_response_to, without_secrets
 
 log = logging.getLogger("eragate")
 

@@ -31,7 +31,7 @@ from gateway.protocol.envelope import (
 )
 from gateway.protocol.errors import INTERNAL_ERROR, INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
 from gateway.protocol.jsonrpc import NULL, Fields, Message, Response, field, fields, load, raw, required
-from gateway.protocol.pages import pages
+from gateway.protocol.rounds import pages
 from gateway.telemetry.causes import Failure, cause_of
 from gateway.telemetry.report import waits_for_answer
 from gateway.upstream.seam import Caller, Request, UpstreamFault, ignore

@@ -12,9 +12,9 @@ from adapters.legacy.sessions.own_stream import Feed, OwnStream
 from adapters.legacy.sessions.record import SessionRecord
 from adapters.legacy.sessions.session import Session, envelope_of
 from gateway.protocol.bounds import URI_BYTES, check_size
+from gateway.protocol.envelope import LIST_CHANGES, UPDATED
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Notification, encode_notification, fields
-from gateway.upstream.listen_stream import LIST_CHANGES, UPDATED
 from gateway.upstream.listens import SharedListens, Watch
 from gateway.upstream.seam import Caller, UpstreamFault
 

@@ -29,7 +29,7 @@ from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
 from gateway.protocol.jsonrpc import Id, Message, Response, encode_request, encode_response
 from gateway.protocol.reading import Malformed, decode, is_batch
-from gateway.upstream.rejections import Denial
+from gateway.upstream.identity import Denial
 from gateway.upstream.seam import Caller, Challenge
 
 _pings = count(1)

@@ -12,14 +12,13 @@ from gateway.background import Usage
 from gateway.front.modern import NOT_SERVED, Choice
 from gateway.front.open_listens import Listen
 from gateway.migration.router import Route, current_route
-from gateway.protocol.envelope import ACKNOWLEDGED
+from gateway.protocol.envelope import ACKNOWLEDGED, LIST_CHANGES
 from gateway.protocol.errors import INVALID_REQUEST, RpcError, error
 from gateway.protocol.faults import Cause
 from gateway.protocol.jsonrpc import Fields, Notification, Response, field, fields, raw
 from gateway.settings.models import AskSettings
 from gateway.telemetry.causes import Failure
 from gateway.telemetry.report import UNDETECTED, Client
-from gateway.upstream.listen_stream import LIST_CHANGES
 from gateway.upstream.seam import Caller, Notify, Request, Upstream
 
 _TOOL_CHANGES = "toolsListChanged"

@@ -14,8 +14,7 @@ from gateway.background import BackgroundTasks
 from gateway.protocol.envelope import LISTEN, result_type
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, encode, field, raw
-from gateway.store.base import Store, StoreError
-from gateway.store.change import change
+from gateway.store.base import Store, StoreError, change
 from gateway.upstream.seam import Caller
 
 OWNER, NAME = "eragate:keys", "tasks"

@@ -4,9 +4,8 @@ from hypothesis import strategies as st
 from msgspec import Raw
 
 from gateway.protocol.errors import RpcError
-from gateway.protocol.headers import decode_value
+from gateway.protocol.headers import InvalidAnnotation, decode_value, find_mirrors, mirror
 from gateway.protocol.jsonrpc import load, raw
-from gateway.protocol.params import InvalidAnnotation, find_mirrors, mirror
 
 seeded = settings(derandomize=True, deadline=None, database=None)
 

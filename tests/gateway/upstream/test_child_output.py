@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from gateway.large_messages import HUGE_BYTES, read_message
 from gateway.upstream import child as child_module
-from gateway.upstream.child import Command, start_child
-from gateway.upstream.child_output import LineSplitter, MessageReader
+from gateway.upstream.child import Command, LineSplitter, MessageReader, start_child
 from tests.support import floods
 from tests.support.waiting import expecting
 
@@ -106,7 +105,7 @@ async def test_a_last_answer_that_waits_for_its_turn_is_taken_before_the_childs_
         has_arrived.set()
         return read_message(*arguments)
 
-    monkeypatch.setattr("gateway.upstream.child_output.read_message", noted)
+    monkeypatch.setattr("gateway.upstream.child.read_message", noted)
     ahead = asyncio.create_task(read_message(lambda _: is_released.wait(), bytes(HUGE_BYTES)))
     command = Command((sys.executable, "-S", "-c", script))
     child = await start_child(command, 2 * HUGE_BYTES, lambda message, _: taken.append(message.id), None)

@@ -14,7 +14,7 @@ from gateway.protocol.envelope import LISTEN, PROTOCOL_VERSION
 from gateway.settings.models import CannotRun
 from gateway.telemetry.causes import ADVICE
 from gateway.upstream.seam import NotSent, OutcomeUnknown
-from gateway.upstream.silence import SilenceLimit
+from gateway.upstream.wire import SilenceLimit
 from tests.gateway.upstream.calls import Heard, plain, sending, start, until
 
 CALL = "tools/call", {"name": "echo"}

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gateway.upstream.rejections import Denial
+from gateway.upstream.identity import Denial
 from gateway.upstream.seam import NotSent
 from tests.gateway.upstream.calls import ALICE, start
 

@@ -14,8 +14,7 @@ from gateway.backoff import Backoff
 from gateway.protocol.envelope import ACKNOWLEDGED, LISTEN, LOG_LEVEL, SUBSCRIPTION_ID
 from gateway.settings.models import Auth, Limits
 from gateway.upstream import child, stdio
-from gateway.upstream.child import Command
-from gateway.upstream.child_output import LineSplitter
+from gateway.upstream.child import Command, LineSplitter
 from gateway.upstream.seam import NotSent, OutcomeUnknown, ignore
 from gateway.upstream.stack import Stack
 from gateway.upstream.stdio import StdioUpstream

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gateway.protocol import scan, sse
+from gateway.protocol import bounds, sse
 from gateway.protocol.bounds import OPENED_VALUES
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, TooManyValues, encode, field, load, one_line, raw
@@ -50,11 +50,11 @@ def test_depth_and_count_are_those_of_the_decoded_value(value, wrappers, style, 
     for _ in range(wrappers):
         value = [value]
     data = written(value, style)
-    with patch.object(scan, "CHUNK_BYTES", chunk):
-        assert not scan.nests_deeper(data, depth(value))
-        assert not depth(value) or scan.nests_deeper(data, depth(value) - 1)
-        assert scan.has_more_values(data, count(value) - 1)
-        assert not scan.has_more_values(data, count(value))
+    with patch.object(bounds, "CHUNK_BYTES", chunk):
+        assert not bounds.nests_deeper(data, depth(value))
+        assert not depth(value) or bounds.nests_deeper(data, depth(value) - 1)
+        assert bounds.has_more_values(data, count(value) - 1)
+        assert not bounds.has_more_values(data, count(value))
 
 
 @seeded
@@ -72,9 +72,9 @@ def test_a_batch_is_refused_for_its_own_length_alone(items, limit, style, space)
 @given(st.lists(VALUES, max_size=3), STYLES, st.binary(max_size=4), st.binary(max_size=4))
 def test_a_value_ends_where_the_library_stops_reading(value, style, before, after):
     data = written(value, style)
-    end, is_whole = scan.value_end(before + data + after, len(before))
+    end, is_whole = bounds.value_end(before + data + after, len(before))
     assert is_whole and (before + data + after)[len(before) : end].rstrip(b" \t\r\n") == data
-    assert not scan.value_end(data[:-1], 0)[1]
+    assert not bounds.value_end(data[:-1], 0)[1]
 
 
 @seeded
@@ -82,8 +82,8 @@ def test_a_value_ends_where_the_library_stops_reading(value, style, before, afte
 def test_just_the_lone_surrogates_are_mended(pieces, chunk):
     data = f'"{"".join(pieces)}"'.encode()
     expected = json.loads(data).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    with patch.object(scan, "CHUNK_BYTES", chunk):
-        mended = scan.mend_surrogates(data)
+    with patch.object(bounds, "CHUNK_BYTES", chunk):
+        mended = bounds.mend_surrogates(data)
     assert (load(mended), len(mended)) == (expected, len(data))
 
 
@@ -91,14 +91,14 @@ def test_just_the_lone_surrogates_are_mended(pieces, chunk):
 @given(TEXT, st.binary(max_size=2), TEXT, CHUNKS)
 def test_utf8_is_judged_as_the_codec_judges_it(before, middle, after, chunk):
     data = before.encode() + middle + after.encode()
-    with patch.object(scan, "CHUNK_BYTES", chunk):
+    with patch.object(bounds, "CHUNK_BYTES", chunk):
         if data.decode(errors="ignore").encode() == data:
-            scan.check_utf8(data)
+            bounds.check_utf8(data)
         else:
             with pytest.raises(UnicodeDecodeError) as expected:
                 data.decode()
             with pytest.raises(UnicodeDecodeError) as found:
-                scan.check_utf8(data)
+                bounds.check_utf8(data)
             assert found.value.start == expected.value.start
 
 
