@@ -16,12 +16,11 @@ from gateway.app.several_processes import check_sharing
 from gateway.ask.wrapper import how_people_are_asked
 from gateway.cli import flags
 from gateway.front.auth.sites import MCP_PATH, mount_path, public_base, refuse_lending
-from gateway.login.upstreams import for_check
+from gateway.login.sign_in import for_check
 from gateway.settings.client_files.writing import CLIENTS, write_entries
-from gateway.settings.loading import upstream_flags
+from gateway.settings.loading import Served, read_served, upstream_flags
 from gateway.settings.location import location_of
 from gateway.settings.models import Address, CannotRun, Log, Settings, read_secret
-from gateway.settings.served import Served, read_served
 from gateway.store.base import StoreError
 from gateway.store.opening import open_store
 from gateway.store.shared import StoreRefused

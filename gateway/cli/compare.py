@@ -25,7 +25,7 @@ from gateway.compare.findings import ComparisonFindings
 from gateway.compare.scenario import NOTES_SCENARIO, Scenario, read_scenario
 from gateway.compare.study import study
 from gateway.compare.wire import ArmTarget
-from gateway.login.upstreams import stored_authorization
+from gateway.login.sign_in import stored_authorization
 from gateway.protocol.envelope import MODERN_VERSION
 from gateway.protocol.jsonrpc import encode
 from gateway.settings.location import location_of

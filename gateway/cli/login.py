@@ -7,7 +7,7 @@ import click
 
 from gateway.app.event_loop import run
 from gateway.cli import flags
-from gateway.login.terminal import sign_in_at_terminal
+from gateway.login.visit import sign_in_at_terminal
 
 
 @click.command("login", short_help="Sign in to a server that wants OAuth.")

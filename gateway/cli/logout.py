@@ -5,8 +5,8 @@ from pathlib import Path
 import click
 
 from gateway.cli import flags
-from gateway.login.keeper import SignInKeeper
-from gateway.login.record import SignInFailed
+from gateway.login import SignInFailed
+from gateway.login.record import SignInKeeper
 
 
 @click.command("logout", short_help="Forget the sign-in to a server.")

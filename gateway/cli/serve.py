@@ -14,9 +14,8 @@ from gateway.app.supervisor import Supervisor
 from gateway.ask.wrapper import how_people_are_asked
 from gateway.cli import flags
 from gateway.front.auth.sites import MCP_PATH, mount_path
-from gateway.settings.loading import upstream_flags
+from gateway.settings.loading import Served, read_served, upstream_flags
 from gateway.settings.models import CannotRun
-from gateway.settings.served import Served, read_served
 from gateway.telemetry.logs import configure_logging
 
 

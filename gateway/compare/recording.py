@@ -13,8 +13,14 @@ from typing import TypeVar
 from msgspec import Struct
 
 from gateway.background import BackgroundTasks, is_set_within
-from gateway.compare.recorded_call import STEP_KEYS, AnsweredQuestion, RecordedCall, as_step
-from gateway.compare.recording_file import STEPS_A_KIND, RecordingFile
+from gateway.compare.recording_file import (
+    STEP_KEYS,
+    STEPS_A_KIND,
+    AnsweredQuestion,
+    RecordedCall,
+    RecordingFile,
+    as_step,
+)
 from gateway.compare.scenario import Step
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Response, encode, field

@@ -12,8 +12,8 @@ from yarl import URL
 from gateway.compare import paths
 from gateway.protocol.envelope import LIST_KEYS
 from gateway.protocol.jsonrpc import load
+from gateway.settings.documents import parse_toml
 from gateway.settings.models import CannotRun, Section
-from gateway.settings.toml_syntax import parse_toml
 from gateway.telemetry.caption import printable
 
 NOTES_SCENARIO = Path(__file__).with_name("notes.toml")

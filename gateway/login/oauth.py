@@ -13,7 +13,7 @@ from mcp.client import oauth as sdk
 from yarl import URL
 
 from gateway.front.auth.documents import Unavailable, first_document, origin_headers, server_metadata_urls
-from gateway.login.record import Json, RenewalRefused, SignInFailed
+from gateway.login import Json, RenewalRefused, SignInFailed
 from gateway.settings.models import CannotRun, OAuthSettings, UpstreamSettings, read_secret
 from gateway.settings.secrets import SECRETS
 from gateway.upstream.proxies import proxy_for

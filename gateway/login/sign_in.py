@@ -11,11 +11,12 @@ from copy import copy
 from typing import TYPE_CHECKING
 
 from gateway.background import BackgroundTasks, until
-from gateway.login.keeper import SignInKeeper
-from gateway.login.record import RenewalRefused, SignInFailed, SignInRecord
+from gateway.login import RenewalRefused, SignInFailed
+from gateway.login.record import SignInKeeper, SignInRecord
 from gateway.settings.models import UpstreamSettings
 from gateway.upstream.identity import Rejection, Renewal
-from gateway.upstream.seam import NotSent
+from gateway.upstream.seam import Caller, NotSent
+
 
 if TYPE_CHECKING:
     from gateway.login.visit import BrowserVisit
@@ -220,3 +221,34 @@ def _why_needed(record: SignInRecord, lacking: _Scopes) -> str:
     if lacking:
         return "The server wants more scopes than the sign-in has"
     return "The sign-in has expired or was revoked" if record.tokens else "The server wants a sign-in"
+
+
+def sign_in_of(upstream: UpstreamSettings) -> SignIn | None:
+    """The sign-in that the upstream uses, if any. A token in the settings wins over it."""
+    is_wanted = upstream.login and upstream.url and not upstream.has_token
+    return sign_in_for(upstream) if is_wanted else None
+
+
+def announce_shared(name: str, sign_in: SignIn) -> None:
+    """Warn that all callers share one sign-in, and read it again, so that a reload takes up a new one."""
+    log.warning("Upstream %s has login = true, so every caller acts as the account that signed in", name)
+    if sign_in.reread() is None and sign_in.needs_person:
+        log.warning("Upstream %s has no sign-in yet: see eragate login --help", name)
+
+
+def for_one_person(upstream: UpstreamSettings, has_token: bool) -> UpstreamSettings:
+    """The upstream of a command that one person runs. `has_token`: a flag has given one."""
+    may_sign_in = upstream.login is not False and upstream.identity != "caller"
+    return upstream.model_copy(update={"login": may_sign_in and not has_token})
+
+
+def for_check(upstream: UpstreamSettings, caller: Caller) -> UpstreamSettings:
+    """Without a stored sign-in, `check` shows the server as `serve` would find it."""
+    personal = for_one_person(upstream, caller.authorization is not None)
+    sign_in = sign_in_of(personal)
+    return personal if sign_in and sign_in.authorization else upstream
+
+
+async def stored_authorization(url: str, headers: dict[str, str]) -> str | None:
+    """The `Authorization` header of the sign-in to a URL, if there is one."""
+    return await sign_in_for(UpstreamSettings(url=url, headers=headers)).lasting_authorization()

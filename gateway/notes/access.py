@@ -7,10 +7,14 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from urllib.parse import quote, unquote
 
+import msgspec
+
 from gateway.upstream.seam import Caller, Challenge
 
 LOCAL = "local"
 LOCAL_WORKSPACE = "file:///work/notes"
+STATE_SECONDS = 600
+"""How long a signed `requestState` or set-up link lasts."""
 
 _FILE_URI = re.compile(r"file:(?://(?:localhost)?|(?!//))(/[^?#]*)", re.IGNORECASE)
 # Another reader of the URI might take these characters for separators, or for its end.
@@ -75,6 +79,11 @@ class AccessPolicy:
     def can_sign_in(self, name: str) -> bool:
         """Whether a person in a browser can prove to be this principal."""
         return name in self.tokens if self.tokens else name == LOCAL
+
+
+def sign(key: bytes, *parts: str) -> str:
+    """An HMAC of the parts. The first names the purpose, so that no signature can pass for another kind."""
+    return hmac.new(key, msgspec.json.encode(parts), "sha256").hexdigest()
 
 
 def secrets_match(given: str, secret: str) -> bool:

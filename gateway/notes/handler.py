@@ -8,11 +8,10 @@ from pathlib import Path
 
 from aiohttp import web
 
-from gateway.notes import resources, setup_page, tools
+from gateway.notes import export, resources, tools
 from gateway.notes.access import AccessPolicy
 from gateway.notes.call import PUBLIC, NotesCall, Result
 from gateway.notes.database import Database
-from gateway.notes.listen import listen
 from gateway.protocol.envelope import (
     CLIENT_CAPABILITIES,
     LISTEN,
@@ -71,8 +70,8 @@ class NotesHandler:
         self._closing = asyncio.Event()
 
     def routes(self) -> list[web.RouteDef]:
-        page = setup_page.ExportSetupPage(self._db, self._access)
-        return [web.get(setup_page.PATH, page.show), web.post(setup_page.PATH, page.save)]
+        page = export.ExportSetupPage(self._db, self._access)
+        return [web.get(export.SETUP_PATH, page.show), web.post(export.SETUP_PATH, page.save)]
 
     async def send(self, request: Request, notify: Notify) -> Response:
         if self._closing.is_set():
@@ -94,7 +93,7 @@ class NotesHandler:
             request.params, capabilities, principal, self._db, self._export_folder, pages_url or None
         )
         if request.method == LISTEN:
-            return await listen(call, notify, self._closing)
+            return await resources.listen(call, notify, self._closing)
         if request.method not in METHODS:
             raise RpcError(METHOD_NOT_FOUND, f"Unknown method {request.method!r}")
         return await self._db.run(METHODS[request.method], call)

@@ -1,13 +1,18 @@
-"""Notes as resources, the prompt that quotes one, and completion. All pass the same access check."""
+"""Notes as resources: lists, reads, a prompt, completion and listens. All pass the same access check."""
 
+import asyncio
 import json
 import re
+from contextlib import suppress
 from itertools import islice
+from typing import NamedTuple
 
 from gateway.notes.call import PROJECT, PUBLIC, NotesCall, Result
 from gateway.notes.database import Note
+from gateway.protocol.envelope import ACKNOWLEDGED
 from gateway.protocol.errors import INVALID_PARAMS, RpcError
-from gateway.protocol.jsonrpc import Fields, field, required
+from gateway.protocol.jsonrpc import Fields, Notification, field, fields, required
+from gateway.upstream.seam import Notify
 
 TEMPLATE = "notes://projects/{project}/notes/{id}"
 PROMPT = "review_note"
@@ -17,6 +22,9 @@ NOTE_TTL_MS = 5000
 COMPLETIONS = 100  # The most values that a result may hold (2026-07-28, server/utilities/completion).
 
 _NOTE_URI = re.compile(f"notes://(?:projects/(?P<project>{PROJECT})/notes/)?(?P<id>note-[0-9]+)")
+
+POLL_SECONDS = 0.2
+SUBSCRIPTIONS = 10_000  # Each subscription costs a query on the one thread that serves every caller.
 
 
 def find(call: NotesCall, uri: str) -> Note | None:
@@ -93,3 +101,51 @@ def complete(call: NotesCall) -> Result:
     values = [choice for choice in choices if choice.startswith(typed)]
     total = len(values)
     return {"completion": {"values": values[:COMPLETIONS], "total": total, "hasMore": total > COMPLETIONS}}
+
+
+class VisibleNotes(NamedTuple):
+    """What a principal could see at one revision: hashes of the list and of each subscribed note."""
+
+    revision: tuple[int, int]
+    listing: int
+    notes: dict[str, int]
+
+
+async def listen(call: NotesCall, notify: Notify, closing: asyncio.Event) -> Result:
+    """Compare what the principal can see, whenever the database has changed.
+
+    Whoever puts the request on a wire knows its id, and tags each message with it.
+    """
+    wanted = required(call.params, "notifications", Fields)
+    wants_list = bool(field(wanted, "resourcesListChanged", bool))
+    uris = field(wanted, "resourceSubscriptions", list[str]) or []
+    if len(uris) > SUBSCRIPTIONS:
+        raise RpcError(INVALID_PARAMS, f"A listen takes at most {SUBSCRIPTIONS} resourceSubscriptions")
+
+    def look(last: VisibleNotes | None) -> VisibleNotes:
+        revision = call.db.revision()
+        if last and last.revision == revision:
+            return last
+        listing = tuple((note.id, note.title) for note in call.visible_notes()) if wants_list else ()
+        return VisibleNotes(
+            revision, hash(listing), {uri: hash(note) for uri in uris if (note := find(call, uri))}
+        )
+
+    view = await call.db.run(look, None)
+    uris = list(view.notes)
+    # Tools and prompts never change, so a listen for their changes is not acknowledged.
+    accepted = {"resourcesListChanged": wants_list, "resourceSubscriptions": uris}
+    await notify(Notification(ACKNOWLEDGED, fields(notifications={k: v for k, v in accepted.items() if v})))
+
+    while True:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(POLL_SECONDS):
+                await closing.wait()
+        if closing.is_set():
+            return {}
+        last, view = view, await call.db.run(look, view)
+        if view.listing != last.listing:
+            await notify(Notification("notifications/resources/list_changed", {}))
+        for uri in uris:
+            if view.notes.get(uri) != last.notes.get(uri):
+                await notify(Notification("notifications/resources/updated", fields(uri=uri)))

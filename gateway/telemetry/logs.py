@@ -8,9 +8,8 @@ import time
 
 from gateway.settings.models import Log
 from gateway.settings.secrets import SECRETS
-from gateway.telemetry.repeats import RepeatFilter
 from gateway.telemetry.report import CallReport, Observer
-from gateway.telemetry.stderr import stderr_handler
+from gateway.telemetry.throttle import RepeatFilter, stderr_handler
 
 log = logging.getLogger("eragate")
 

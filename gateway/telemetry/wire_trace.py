@@ -16,7 +16,10 @@ from time import time_ns
 from typing import Any, NamedTuple, TextIO
 
 from msgspec import UNSET
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.segment import Segment
+from rich.table import Table
+from rich.text import Text
 
 from gateway.protocol.errors import Error, RpcError
 from gateway.protocol.jsonrpc import Fields, Message, Response, fields
@@ -27,7 +30,6 @@ from gateway.telemetry.caption import Caption, caption, opened, printable
 from gateway.telemetry.redaction import ListedTools, Redactor, secret_fields
 from gateway.telemetry.report import WAITING_MARK, waits_for_answer
 from gateway.telemetry.taps import Crossing, TappedCall
-from gateway.telemetry.wire_columns import WIDEST, WireColumns
 
 BACKLOG_MESSAGES = 500
 MESSAGE_BYTES = 1 << 16
@@ -40,6 +42,9 @@ _LINK = re.compile(r"(?<=/ask/)[\w-]+|\b[0-9a-f]{32}(?=-\d)")
 """What lets its holder answer a question of `ask`: the end of its link, or its id in a chat."""
 _ANY_LINK = re.compile(rf"\w+://\S+|{_LINK.pattern}")
 """What is masked in the messages of `ask` itself, which may pass on the link of a server's question."""
+
+WIDEST = 120
+CLIENT_COLOUR, SERVER_COLOUR = "yellow", "cyan"
 
 
 @dataclass(eq=False)
@@ -225,3 +230,39 @@ def _without(links: re.Pattern[str], value: Any) -> Any:
         case dict():
             return {name: _without(links, member) for name, member in value.items()}
     return value
+
+
+class WireColumns:
+    """Prints two wires in order of time: the client's on the left, the server's on the right."""
+
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._bar, self.line, self.right, self.left = "|-><" if console.options.ascii_only else "│─▶◀"
+
+    def show(self, is_servers: bool, is_sent: bool, words: Caption, note: str = "") -> None:
+        """Print a message that the gateway sent or received, on the server's wire or the client's."""
+        if is_servers:
+            self.row("", self._message(is_sent, words, note, SERVER_COLOUR))
+        else:
+            self.row(self._message(not is_sent, words, note, CLIENT_COLOUR), "")
+
+    def _message(self, rightwards: bool, words: Caption, note: str, colour: str) -> Table:
+        arrow = self.line * 2 + self.right if rightwards else self.left + self.line * 2
+        block = Table.grid(padding=(0, 1))
+        block.add_column(width=3)
+        block.add_column(overflow="fold")
+        block.add_row(Text(arrow, colour), Text.assemble((words.title, f"bold {colour}"), (note, "dim")))
+        for line in words.details:
+            block.add_row("", Text(line))
+        return block
+
+    def row(self, left: RenderableType, right: RenderableType) -> None:
+        options = self._console.options.update_width((self._console.width - 3) // 2)
+        sides = [self._console.render_lines(side, options) for side in (left, right)]
+        height = max(map(len, sides))
+        bar = Segment(f" {self._bar} ", self._console.get_style("dim"))
+        shaped = (Segment.set_shape(side, options.max_width, height) for side in sides)
+        for first, second in zip(*shaped, strict=True):
+            line = Text.assemble(*((part.text, part.style or "") for part in (*first, bar, *second)))
+            line.rstrip()
+            self._console.print(line)

@@ -10,8 +10,8 @@ import websockets
 
 from adapters.legacy.settings import LegacySettings
 from gateway.app.gateway import Gateway
+from gateway.settings.loading import read_served
 from gateway.settings.models import CannotRun
-from gateway.settings.served import read_served
 from tests.adapters.legacy.relay_peer import LegacyServer
 from tests.faults.transports import initialize, over_http_sse, over_websocket
 from tests.gateway.front.authority import authority

@@ -129,7 +129,7 @@ async def launch(desktop):
 @pytest.fixture
 async def signed_in(desktop, issuer):
     """A sign-in that is made in this process, which has imported the SDK already."""
-    from gateway.login.keeper import SignInKeeper
+    from gateway.login.record import SignInKeeper
     from gateway.login.visit import BrowserVisit
     from gateway.settings.models import UpstreamSettings
 

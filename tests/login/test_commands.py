@@ -15,10 +15,9 @@ from mcp.shared.auth import OAuthClientInformationFull
 from mcp.shared.exceptions import MCPError
 
 from gateway.cli.main import eragate as commands
-from gateway.login.keeper import SignInKeeper
-from gateway.login.record import SignInFailed
-from gateway.login.sign_in import SignIn
-from gateway.login.upstreams import announce_shared
+from gateway.login import SignInFailed
+from gateway.login.record import SignInKeeper
+from gateway.login.sign_in import SignIn, announce_shared
 from gateway.settings.models import CannotRun, OAuthSettings, UpstreamSettings
 from tests.support.processes import ERAGATE, eragate, run
 from tests.support.waiting import expecting

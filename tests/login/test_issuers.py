@@ -8,9 +8,9 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
+from gateway.login import SignInFailed
 from gateway.login import sign_in as sign_in_module
-from gateway.login.keeper import SignInKeeper
-from gateway.login.record import SignInFailed
+from gateway.login.record import SignInKeeper
 from gateway.login.sign_in import SignIn
 from gateway.settings.models import UpstreamSettings
 from gateway.upstream.identity import Rejection, Renewal

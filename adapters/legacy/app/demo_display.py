@@ -13,7 +13,7 @@ from rich.text import Text
 from gateway.protocol.jsonrpc import Message, Response
 from gateway.telemetry.caption import caption
 from gateway.telemetry.taps import Crossing
-from gateway.telemetry.wire_columns import CLIENT_COLOUR, SERVER_COLOUR, WIDEST, WireColumns
+from gateway.telemetry.wire_trace import CLIENT_COLOUR, SERVER_COLOUR, WIDEST, WireColumns
 
 
 class DemoDisplay:

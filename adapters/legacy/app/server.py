@@ -21,7 +21,7 @@ from adapters.legacy.settings import LegacySettings, with_legacy_keys
 from gateway.app.several_processes import why_not_held
 from gateway.background import Usage
 from gateway.compare.diff import Level
-from gateway.login.upstreams import sign_in_of
+from gateway.login.sign_in import sign_in_of
 from gateway.migration.meter import MeasuredUpstream, Meter
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Response

@@ -25,8 +25,7 @@ from gateway.front.failures import internal
 from gateway.front.http import Refusal
 from gateway.front.server import Front
 from gateway.front.stdio import StandardStreams
-from gateway.login.sign_in import SignIn
-from gateway.login.upstreams import for_one_person, sign_in_of
+from gateway.login.sign_in import SignIn, for_one_person, sign_in_of
 from gateway.protocol.envelope import LIST_KEYS
 from gateway.protocol.errors import Error, RpcError
 from gateway.protocol.jsonrpc import (

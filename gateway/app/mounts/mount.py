@@ -16,7 +16,7 @@ from gateway.app.mounts.sides import Sides, place
 from gateway.ask.wrapper import AskingUpstream
 from gateway.front.modern import Choice
 from gateway.front.tool_filter import FilteredUpstream
-from gateway.login.upstreams import announce_shared
+from gateway.login.sign_in import announce_shared
 from gateway.migration.history import History
 from gateway.migration.shadow import check_shadow
 from gateway.protocol.envelope import LISTEN

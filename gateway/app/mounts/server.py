@@ -9,7 +9,7 @@ from gateway.background import Usage
 from gateway.compare.diff import Level
 from gateway.front.open_listens import OpenListens
 from gateway.front.tapped import TappedServer
-from gateway.login.upstreams import sign_in_of
+from gateway.login.sign_in import sign_in_of
 from gateway.migration.meter import MeasuredUpstream, Meter
 from gateway.protocol.envelope import LISTEN, MODERN_VERSION
 from gateway.protocol.jsonrpc import Fields, Response

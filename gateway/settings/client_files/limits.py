@@ -10,8 +10,8 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from gateway.settings.client_files.syntax import Table, as_list, as_table, at, read_document
 from gateway.settings.client_files.variables import Dialect
+from gateway.settings.documents import Table, as_list, as_table, at, read_document
 from gateway.settings.models import CannotRun, matches
 
 _ALLOW_KEYS = ("includeTools", "enabledTools", "enabled_tools", "allowedTools", "tools")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, Self
 
-from gateway.settings.client_files.syntax import as_list, as_table, at, read_text
+from gateway.settings.documents import as_list, as_table, at, read_text
 from gateway.settings.models import CannotRun
 
 Dialect = Literal["claude", "codex", "gemini", "opencode", "vscode", "zed", "plain"]

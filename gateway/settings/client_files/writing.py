@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 
-from gateway.settings.client_files.syntax import Table
+from gateway.settings.documents import Table
 
 TOKEN = "MCP_TOKEN"
 """The variable from which a client takes its token."""

@@ -9,9 +9,8 @@ import pytest
 from filelock import FileLock
 
 from gateway.compare.arm import Arm, ArmTarget
-from gateway.compare.recorded_call import AnsweredQuestion, RecordedCall
 from gateway.compare.recording import CALL_BYTES, Recorder, Recording
-from gateway.compare.recording_file import FILE_BYTES, STEPS, STEPS_A_KIND
+from gateway.compare.recording_file import FILE_BYTES, STEPS, STEPS_A_KIND, AnsweredQuestion, RecordedCall
 from gateway.compare.scenario import Step, read_scenario
 from gateway.compare.study import study
 from gateway.front.tapped import TappedClient, TappedServer

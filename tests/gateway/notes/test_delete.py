@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from gateway.notes import NotesHandler, state
+from gateway.notes import NotesHandler, access
 from tests.gateway.notes.clients import NOTES, PRIVATE, TOKENS, TPS, Direct, accept, ids, sql, text
 
 SAMPLES = ["note-1", "note-3", "note-7", "note-14", "note-21"]
@@ -120,7 +120,7 @@ async def test_state_expires_and_expired_nonces_are_pruned(alice, db, monkeypatc
     spent, unspent = await alice.ask_delete(), await alice.ask_delete()
     await alice.answer_delete(spent, {"action": "decline"})
     old = sql(db, "SELECT nonce FROM spent_nonces")
-    later = time.time() + state.STATE_SECONDS + 1
+    later = time.time() + access.STATE_SECONDS + 1
     monkeypatch.setattr(time, "time", lambda: later)
     await alice.answer_delete(await alice.ask_delete(), {"action": "decline"})
     new = sql(db, "SELECT nonce FROM spent_nonces")

@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 from gateway.notes import NotesHandler
-from gateway.notes.state import STATE_SECONDS
+from gateway.notes.access import STATE_SECONDS
 from tests.gateway.notes.clients import AWKWARD, NOTES, PRIVATE, SECRET, TOKENS, Direct, meta, sql, text
 from tests.support.browser import page
 

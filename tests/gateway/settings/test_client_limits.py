@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from gateway.settings.loading import read_served
 from gateway.settings.models import CannotRun, Settings
 from gateway.settings.secrets import SECRETS
-from gateway.settings.served import read_served
 from gateway.upstream.child import Command
 
 TOOLS = ["get_a", "get.b", "Get_C", "rm", "rm_all", "a[1]", "a1"]

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gateway.settings.models import Log
-from gateway.telemetry import repeats
+from gateway.telemetry import throttle
 from gateway.telemetry.logs import call_logger, configure_logging
 from gateway.telemetry.refusals import log_refusal
 from gateway.telemetry.report import CallReport, Client, RefusalReport
@@ -121,8 +121,8 @@ def test_a_flood_of_different_refusals_is_a_bounded_number_of_lines(capsys):
     for number in range(1000):
         log_refusal(RefusalReport(f"Host {number} is not allowed", "POST /mcp", "", status=403))
     *lines, last = messages(capsys)
-    assert len(lines) == repeats.DISTINCT_CAUSES
-    assert last == f"Refused {1000 - repeats.DISTINCT_CAUSES} more within 60 s: various causes"
+    assert len(lines) == throttle.DISTINCT_CAUSES
+    assert last == f"Refused {1000 - throttle.DISTINCT_CAUSES} more within 60 s: various causes"
 
 
 def test_repeats_of_a_warning_are_counted_and_it_shows_again_in_the_next_period(capsys):

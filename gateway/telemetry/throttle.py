@@ -1,7 +1,4 @@
-"""A standard error that never makes the gateway wait, even if nobody reads it.
-
-A non-blocking descriptor would not do: the host may share it, and Windows has none.
-"""
+"""Keeps the log from flooding its reader with repeats, and from stalling the gateway if nobody reads it."""
 
 import atexit
 import io
@@ -12,10 +9,20 @@ import stat
 import sys
 import threading
 import time
+from collections import Counter, defaultdict
 from contextlib import suppress
 from logging.handlers import QueueHandler
 
+from gateway.settings.secrets import SECRETS
+
 log = logging.getLogger("eragate")
+
+SUMMARY_SECONDS = 60
+DISTINCT_CAUSES = 50
+"""How many different lines one logging statement gets in a period. Its others are counted together."""
+_COMPARED_CHARACTERS = 2000
+_OTHERS = "various causes"
+_SUMMARY = "%s %d more within %d s: %s"
 
 BACKLOG_LINES = 4096
 WHOLE_WRITE_BYTES = 4096
@@ -25,8 +32,56 @@ GATHER_SECONDS = 0.02
 EXIT_SECONDS = 1
 
 
+class RepeatFilter(logging.Filter):
+    """Passes a warning at once, and sums up its repeats in one line at the end of the period.
+
+    Anyone can cause a warning or a refusal.
+    A record with `extra={"refusal": cause}` is throttled at any level, and by that cause alone.
+    The line of a call always passes, and so does a child's standard error, which is information.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lock = threading.RLock()
+        self._repeats = defaultdict[tuple[str, int, int, str], Counter[str]](Counter)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        refusal = getattr(record, "refusal", None)
+        is_warning = record.levelno == logging.WARNING and not hasattr(record, "call")
+        if record.msg is _SUMMARY or not (refusal or is_warning):
+            return True
+        try:
+            cause = SECRETS.scrub(refusal or record.getMessage())[:_COMPARED_CHARACTERS]
+        except (TypeError, ValueError):
+            return True  # The handler reports a bad format, without failing whoever logged it.
+        with self._lock:
+            if not self._repeats:
+                timer = threading.Timer(SUMMARY_SECONDS, self.flush)
+                timer.daemon = True
+                timer.start()
+            verb = "Refused" if refusal else "Left out"
+            repeats = self._repeats[record.pathname, record.lineno, record.levelno, verb]
+            if cause not in repeats and len(repeats) < DISTINCT_CAUSES:
+                repeats[cause] = 0
+                return True
+            if cause not in repeats:
+                cause = _OTHERS if refusal else f"various warnings like {next(iter(repeats))}"
+            repeats[cause] += 1
+        return False
+
+    def flush(self) -> None:
+        with self._lock:
+            counted, self._repeats = self._repeats, defaultdict(Counter)
+        for (_, _, level, verb), repeats in counted.items():
+            for cause, count in (+repeats).items():
+                log.log(level, _SUMMARY, verb, count, SUMMARY_SECONDS, cause)
+
+
 def stderr_handler() -> logging.Handler:
-    """From now on `sys.stderr` is queued, unless it is a file, which needs no reader."""
+    """From now on `sys.stderr` is queued, unless it is a file, which needs no reader.
+
+    A non-blocking descriptor would not do: the host may share it, and Windows has none.
+    """
     if sys.stderr and sys.stderr is sys.__stderr__ and not stat.S_ISREG(os.fstat(2).st_mode):
         handler = _StderrQueue()
         sys.stderr = _Redirected(handler)

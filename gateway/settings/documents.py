@@ -1,8 +1,9 @@
-"""Reads a client's file as text, as TOML, and as JSON with comments and trailing commas."""
+"""Reads the TOML and JSON that people type, and looks into values whose shape nothing has checked."""
 
 import io
 import json
 import re
+import tomllib
 from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -19,6 +20,18 @@ BACKSLASH_HINT = "Write each backslash of a Windows path twice, or use /"
 
 _COMMENT_OR_STRING = re.compile(r"""//[^\n]*|/\*.*?(?:\*/|\Z)|(["'])(?:\\.|(?!\1)[^\\\n])*\1?""", re.DOTALL)
 _ESCAPE = re.compile(r"""\\(?:["'\\/bfnrt]|u[0-9a-fA-F]{4}|(?P<unknown>.))""", re.DOTALL)
+
+_BACKSLASHES = "Put text with backslashes in 'single quotes'."
+_HINTS_BY_LINE = {
+    "```": "Remove the ``` lines of the Markdown code block.",
+    "\N{NO-BREAK SPACE}": "That line holds a no-break space, which TOML does not take for a space.",
+    "\N{LEFT DOUBLE QUOTATION MARK}": 'That line holds curly quotes, and TOML needs "straight" ones.',
+}
+_HINTS_BY_ERROR = {
+    "Invalid value": 'Text needs quotes: key = "text".',
+    "Unescaped '\\'": _BACKSLASHES,
+    "Invalid hex value": _BACKSLASHES,
+}
 
 
 def at(value: Any, *keys: str) -> Any:
@@ -77,8 +90,8 @@ def read_document(file: Path) -> tuple[Any, list[str]]:
 
     try:
         if is_toml(file):
-            return _parse_toml(text, file), []
-        return _parse(text, build_object), list(repeated)
+            return _parse_newer_toml(text, file), []
+        return _parse_json(text, build_object), list(repeated)
     except json.JSONDecodeError as problem:
         place = f"line {problem.lineno}, column {problem.colno}"
         raise CannotRun(f"{file} is not valid JSON at {place}. {problem.msg}.") from None
@@ -86,7 +99,7 @@ def read_document(file: Path) -> tuple[Any, list[str]]:
         raise CannotRun(f"Cannot read {file}: it is nested too deeply, or a number is too long") from None
 
 
-def _parse_toml(text: str, file: Path) -> Table:
+def _parse_newer_toml(text: str, file: Path) -> Table:
     """Codex reads TOML 1.1, whose inline tables may span lines. tomllib does not."""
     from tomlkit import exceptions, parse
 
@@ -100,7 +113,7 @@ def _parse_toml(text: str, file: Path) -> Table:
         raise CannotRun(f"{file} is not valid TOML: {problem}") from None
 
 
-def _parse(text: str, build_object: Callable[[Iterable[tuple[str, Any]]], Any]) -> Any:
+def _parse_json(text: str, build_object: Callable[[Iterable[tuple[str, Any]]], Any]) -> Any:
     try:
         return json.loads(text, object_pairs_hook=build_object)
     except json.JSONDecodeError as problem:
@@ -124,3 +137,22 @@ def _refuse_unknown_escapes(text: str) -> None:
         for escape in _ESCAPE.finditer(text, *string.span()):
             if escape["unknown"]:
                 raise json.JSONDecodeError(BACKSLASH_HINT, text, escape.start())
+
+
+def parse_toml(content: bytes, file: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
+    """Raises `CannotRun`, with a message that names `file` and quotes no line, since it may hold a secret."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
+        return tomllib.loads(text, parse_float=parse_float)
+    except UnicodeError:
+        raise CannotRun(f"Cannot read {file}: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as problem:
+        raise CannotRun(f"{file} is not valid TOML: {problem}. {_hint(str(problem), text)}".strip()) from None
+
+
+def _hint(error: str, text: str) -> str:
+    number = re.search(r"at line (\d+)", error)
+    line = text.split("\n")[int(number[1]) - 1] if number else ""
+    hints = [hint for mark, hint in _HINTS_BY_LINE.items() if mark in line]
+    hints += [hint for start, hint in _HINTS_BY_ERROR.items() if error.startswith(start)]
+    return hints[0] if hints else ""
