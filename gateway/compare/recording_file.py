@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 from msgspec import Struct, json
@@ -14,8 +13,10 @@ from gateway.compare.scenario import FormAnswer, Step, parse_scenario
 from gateway.compare.scenario_text import step_text
 from gateway.protocol.jsonrpc import load
 from gateway.protocol.rounds import ELICIT, ROOTS, SAMPLE
+from gateway.settings.documents import as_list, at
 from gateway.settings.models import MIB, CannotRun
-from gateway.telemetry.redaction import UNLISTED, ListedTools, Redactor, ToolTraits, member_at, secret_fields
+from gateway.settings.secrets import replace_privately
+from gateway.telemetry.redaction import UNLISTED, ListedTools, Redactor, ToolTraits, secret_fields
 
 STEP_KEYS = {"tools/call": "tool", "prompts/get": "prompt", "resources/read": "resource"}
 """The methods that are recorded, and the key under which a step names the subject of each."""
@@ -89,13 +90,13 @@ def as_step(call: RecordedCall, traits: ToolTraits, secrets: tuple[str, ...]) ->
     for question in call.questions:
         params, result = load(question.params), load(question.result)
         if question.method == ROOTS:
-            roots = redactor.clean([member_at(root, "uri") for root in _list(member_at(result, "roots"))])
+            roots = redactor.clean([at(root, "uri") for root in as_list(at(result, "roots"))])
         elif question.method == SAMPLE:
-            texts = [member_at(block, "text") for block in _list(member_at(result, "content"))]
+            texts = [at(block, "text") for block in as_list(at(result, "content"))]
             samples.append(redactor.clean("".join(text for text in texts if isinstance(text, str))))
         elif question.method == ELICIT:
-            content = redactor.clean(member_at(result, "content"), secret_fields(params))
-            answers.append(FormAnswer(action=member_at(result, "action") or "cancel", content=content))
+            content = redactor.clean(at(result, "content"), secret_fields(params))
+            answers.append(FormAnswer(action=at(result, "action") or "cancel", content=content))
     subject = redactor.clean(call.subject) if call.method == "resources/read" else call.subject
     cautions = {True: [], False: [_MAY_WRITE], None: [_NO_HINT]}[traits.read_only]
     if redactor.found:
@@ -110,10 +111,6 @@ def as_step(call: RecordedCall, traits: ToolTraits, secrets: tuple[str, ...]) ->
         "enabled": "if read-only" if cautions == [_NO_HINT] else not cautions,
     }
     return Step.model_validate(step), cautions
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 class RecordingFile:
@@ -152,7 +149,7 @@ class RecordingFile:
                 if self._has_room_for(step):
                     self._append(step_text(step, comments).encode())
             if self._content != stored:
-                self._replace()
+                replace_privately(self._path, self._draft, self._content)
         self.full_kinds = frozenset(kind for kind, count in self._per_kind.items() if count >= STEPS_A_KIND)
 
     def _catch_up(self, stored: bytes) -> None:
@@ -198,14 +195,6 @@ class RecordingFile:
             self._identities.add(_identity(step))
             self._per_kind[_kind(step)] += 1
         self.is_full |= self._per_kind.total() >= STEPS
-
-    def _replace(self) -> None:
-        self._draft.unlink(missing_ok=True)
-        with open(self._draft, "xb", opener=lambda name, flags: os.open(name, flags, _OWNER_ONLY)) as draft:
-            draft.write(self._content)
-            draft.flush()
-            os.fsync(draft.fileno())
-        self._draft.replace(self._path)
 
 
 def _kind(step: Step) -> tuple[str, str, str]:

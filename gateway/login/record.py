@@ -1,6 +1,5 @@
 """The file that holds one server's sign-in, and every change to it. docs/login.md describes its format."""
 
-import os
 import socket
 import time
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from yarl import URL
 from gateway.login import Json, SignInFailed
 from gateway.settings.extras import missing_extra
 from gateway.settings.models import OAuthSettings, UpstreamSettings
+from gateway.settings.secrets import replace_privately
 
 FORMAT = 1
 LOCK_SECONDS = 60
@@ -118,21 +118,8 @@ class RecordFile:
             raise SignInFailed(f"Cannot keep a sign-in in {self.path.parent}: {problem.strerror}") from None
 
     def write(self, record: SignInRecord) -> None:
-        """Replace the record, within `locked`. A kill at any moment leaves the old record or the new one."""
-        import tenacity
-
-        self._draft.unlink(missing_ok=True)
-        with open(self._draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as draft:
-            draft.write(msgspec.json.encode(record))
-            draft.flush()
-            os.fsync(draft.fileno())
-        # Windows replaces no file while another process is reading it.
-        tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(PermissionError),
-            wait=tenacity.wait_fixed(0.02),
-            stop=tenacity.stop_after_delay(2),
-            reraise=True,
-        )(os.replace, self._draft, self.path)
+        """Replace the record, within `locked`."""
+        replace_privately(self.path, self._draft, msgspec.json.encode(record))
 
     def remove(self) -> None:
         """Remove the record, within `locked`. The lock file stays, since others may be waiting on it."""

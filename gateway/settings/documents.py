@@ -48,6 +48,14 @@ def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
 
 
+def merge(below: Table, above: Table) -> Table:
+    merged = dict(below)
+    for key, value in above.items():
+        both = isinstance(value, dict) and isinstance(below.get(key), dict)
+        merged[key] = merge(below[key], value) if both else value
+    return merged
+
+
 def read_text(file: Path, called: str) -> str:
     try:
         with file.open("rb") as stream:

@@ -14,12 +14,11 @@ from typing import Annotated, Any, NamedTuple, TypeVar, Union, get_args, get_ori
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from gateway.settings.documents import parse_toml
+from gateway.settings.documents import Table, merge, parse_toml
 from gateway.settings.models import CannotRun, MountSettings, Settings, ToolFilter, UpstreamSettings
 from gateway.settings.secrets import SECRETS
 
 S = TypeVar("S", bound=BaseModel)
-Table = dict[str, Any]
 Key = tuple[str | int, ...]
 
 PREFIX = "ERAGATE_"
@@ -45,7 +44,7 @@ def load_settings(model: type[S], file: Path | None, flags: Table) -> S:
     variables = _variables(model, secrets)
     if any(upstream.keys() & {"url", "command"} for upstream in flags.get("upstreams", {}).values()):
         _replace_upstreams(flags["upstreams"], written, variables)
-    merged = _merge(_merge(written, variables), flags)
+    merged = merge(merge(written, variables), flags)
 
     mistakes = [
         (key, "should be the name of a variable that holds the secret, such as MY_TOKEN")
@@ -89,14 +88,6 @@ def _without_unset(flags: Table) -> Table:
         key: _without_unset(value) if isinstance(value, dict) else value for key, value in flags.items()
     }
     return {key: value for key, value in nested.items() if value is not None and value != {}}
-
-
-def _merge(below: Table, above: Table) -> Table:
-    merged = dict(below)
-    for key, value in above.items():
-        both = isinstance(value, dict) and isinstance(below.get(key), dict)
-        merged[key] = _merge(below[key], value) if both else value
-    return merged
 
 
 def _replace_upstreams(flagged: Table, written: Table, variables: Table) -> None:

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
 
@@ -20,9 +21,17 @@ _EVERYONES_VARIABLE = re.compile(
     r"|DBUS_SESSION_BUS_ADDRESS|DOCKER_HOST",
     re.IGNORECASE,
 )
+SECRET_WORDS = (
+    r"pass(?:word|wd|phrase|code)s?|secrets?|token|credentials?|authorization|cookies?"
+    r"|(?:api|access|private|signing|encryption|license|account|ssh)[ _-]?keys?"
+)
+SHORT_SECRET_WORDS = (
+    r"pass|pwd|pin|t?otp|cv[cv]|jwt|auth|bearer|dsn|(?:mfa|2fa|verification|security) code|card number"
+)
+"""These name a secret only as whole words: `spin` and `author` are none."""
+# Among settings, unlike a tool's arguments, any `key` is likely to be a secret.
 _SECRET_NAME = re.compile(
-    r"(?:key|token|secret|pass(?:word|wd|phrase)?|credentials?|auth(?:orization)?|cookie|(?<![a-z])pat)$",
-    re.IGNORECASE,
+    rf"(?:{SECRET_WORDS}|key|pass|auth|(?<![a-z])(?:pat|{SHORT_SECRET_WORDS}))$", re.IGNORECASE
 )
 _RANDOM_WORD = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{20,}")
 _URL = re.compile(
@@ -123,6 +132,24 @@ class Secrets:
 
 
 SECRETS = Secrets()
+
+
+def replace_privately(file: Path, draft: Path, content: bytes) -> None:
+    """Write a file that only its owner can read. A kill at any moment leaves the old content or the new."""
+    import tenacity
+
+    draft.unlink(missing_ok=True)
+    with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())
+    # Windows replaces no file while another process is reading it.
+    tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(PermissionError),
+        wait=tenacity.wait_fixed(0.02),
+        stop=tenacity.stop_after_delay(2),
+        reraise=True,
+    )(os.replace, draft, file)
 
 
 def _learn(named: frozenset[str], referenced: frozenset[str], values: frozenset[str]) -> Secrets:

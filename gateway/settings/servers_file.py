@@ -41,19 +41,19 @@ class ServersFile:
 def read_servers_file(path: Path, own_addresses: Collection[Address | str] = ()) -> ServersFile:
     """`own_addresses` are where the gateway listens, and its public URL. A bad entry fails alone."""
     document, repeated = read_document(path)
-    listing = list_servers(document, Path(os.path.abspath(path)))
     result = ServersFile(warnings=[f"{key!r} is written twice; the last one counts." for key in repeated])
-    result.warnings += listing.warnings
-    if not listing.entries:
+    entries, limits, variables = _list_servers(
+        as_table(document), Path(os.path.abspath(path)), result.warnings
+    )
+    if not entries:
         result.warnings.append(f"{path} lists no servers.")
 
-    SECRETS.note_references(used_in(listing.unserved))
-    mounts = _mount_names(listing.entries)
-    for name, entry in listing.entries.items():
+    mounts = _mount_names(entries)
+    for name, entry in entries.items():
         upstream, used = {}, used_in(entry)
         try:
-            listing.limits.check_on(name, entry)
-            reader = EntryReader(entry, listing.variables, listing.limits, name)
+            limits.check_on(name, entry)
+            reader = EntryReader(entry, variables, limits, name)
             upstream = reader.read()
             used |= reader.variables_used
             if "url" in upstream and any(_reaches(upstream["url"], own) for own in own_addresses):
@@ -113,21 +113,10 @@ def _address(url: str) -> Address:
     return Address(parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80))
 
 
-@dataclass(repr=False)
-class ServerListing:
-    """The entries of one file by name, as they are written."""
-
-    variables: Variables
-    limits: ClientLimits
-    entries: Table = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
-    unserved: list[Any] = field(default_factory=list)
-    """The entries of other projects, whose secrets are in the same environment."""
-
-
-def list_servers(document: Any, file: Path) -> ServerListing:
-    document = as_table(document)
-    mcp = as_table(document.get("mcp"))
+def _list_servers(document: Table, file: Path, warnings: list[str]) -> tuple[Table, ClientLimits, Variables]:
+    """The entries by name, as they are written, with what the client's settings say about them."""
+    if isinstance(at(document, "mcp", "serverCommand"), str):
+        warnings.append(f"The file's {say_ignored(['mcp.serverCommand'])}")
     dialect = _dialect_of(document, file)
     if dialect == "codex":
         # Nothing else in it bears on a server, and its `projects` are not Claude Code's.
@@ -140,21 +129,17 @@ def list_servers(document: Any, file: Path) -> ServerListing:
         )
 
     entries: Table = {}
-    warnings = []
     for table in tables:
         warnings += [f"{name!r} is listed twice; the last one counts." for name in table if name in entries]
         entries |= {name: entry for name, entry in table.items() if not _is_comment(name, entry)}
-    if isinstance(mcp.get("serverCommand"), str):
-        warnings.append(f"The file's {say_ignored(['mcp.serverCommand'])}")
 
     plugin = _plugin_folder(file, entries) if dialect == "claude" else None
     limits = read_limits(document, file, dialect, plugin)
     if dialect in ("codex", "opencode"):  # They merge a project's entry into the user's of that name.
         key = "mcp_servers" if dialect == "codex" else "mcp"
         entries = {name: limits.merged(key, name) or entry for name, entry in entries.items()}
-    listing = ServerListing(_variables(file, limits, plugin), limits, entries, warnings)
-    _add_claude_code_project(listing, as_table(document.get("projects")))
-    return listing
+    entries |= _claude_code_project(as_table(document.get("projects")), warnings)
+    return entries, limits, _variables(file, limits, plugin)
 
 
 def _dialect_of(document: Table, file: Path) -> Dialect:
@@ -229,16 +214,18 @@ def _project_folder(file: Path) -> Path | None:
     return folder.parent if folder.name in _CLIENT_FOLDERS else folder
 
 
-def _add_claude_code_project(listing: ServerListing, projects: Table) -> None:
+def _claude_code_project(projects: Table, warnings: list[str]) -> Table:
     """~/.claude.json has servers for each project folder. Those of the current folder count."""
+    entries: Table = {}
     for folder, project in projects.items():
-        servers = as_table(as_table(project).get("mcpServers"))
+        servers = as_table(at(project, "mcpServers"))
         if Path(folder) == Path.cwd():
-            listing.entries |= servers
+            entries |= servers
         elif servers:
-            listing.unserved += servers.values()
+            SECRETS.note_references(used_in([*servers.values()]))  # They are in the same environment.
             names = ", ".join(map(repr, servers))
-            listing.warnings.append(f"Start eragate in {folder!r} to serve that project's {names}.")
+            warnings.append(f"Start eragate in {folder!r} to serve that project's {names}.")
+    return entries
 
 
 def _is_entry(value: Any) -> bool:

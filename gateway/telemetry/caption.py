@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from gateway.protocol.envelope import LIST_KEYS
 from gateway.protocol.jsonrpc import Fields, Message, encode, load
+from gateway.settings.documents import as_table
 
 _LINE = 300
 _LINES = 8
@@ -83,11 +84,7 @@ def _result(result: dict[str, Any]) -> tuple[str, list[str]]:
 
 
 def _assignments(values: object) -> list[str]:
-    return (
-        [f"{name} = {json_preview(value)}" for name, value in values.items()]
-        if isinstance(values, dict)
-        else []
-    )
+    return [f"{name} = {json_preview(value)}" for name, value in as_table(values).items()]
 
 
 def _form_field(name: str, field: object) -> str:

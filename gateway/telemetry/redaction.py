@@ -7,25 +7,20 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from gateway.protocol.jsonrpc import Fields, load
+from gateway.settings.documents import as_table, at
 from gateway.settings.models import MIB
-from gateway.settings.secrets import REDACTED, SECRETS, SHORTEST_SECRET
+from gateway.settings.secrets import REDACTED, SECRET_WORDS, SECRETS, SHORT_SECRET_WORDS, SHORTEST_SECRET
 
 LIST_BYTES = MIB
 _QUEUED_LISTS = 16
 _KNOWN_TOOLS = 10_000
 
-_NAME = (
-    r"pass(?:word|wd|phrase|code)s?|secrets?|token|credentials?|authorization|cookies?"
-    r"|(?:api|access|private|signing|encryption|license|account|ssh)[ _-]?keys?"
-)
-_SHORT_NAME = (
-    r"pass|pwd|pin|t?otp|cv[cv]|jwt|auth|bearer|dsn|(?:mfa|2fa|verification|security) code|card number"
-)
-_NAMED = re.compile(rf"(?:{_NAME}|\b(?:{_SHORT_NAME}))\b")
+_NAMED = re.compile(rf"(?:{SECRET_WORDS}|\b(?:{SHORT_SECRET_WORDS}))\b")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[\W_]+")
 _SHAPED = re.compile(
-    rf"""(?i:(?:{_NAME}|\b(?:pwd|sig|signature))\\?["']?\s{{0,3}}[=:]\s{{0,3}}\S)  # password=x, "token": x
-    | (?i:--(?:{_NAME})\s|[?&]key=)                         # In a command line or a query
+    rf"""(?i:(?:{SECRET_WORDS}|\b(?:pwd|sig|signature))\\?["']?\s{{0,3}}[=:]\s{{0,3}}\S)
+                                                            # password=x, "token": x
+    | (?i:--(?:{SECRET_WORDS})\s|[?&]key=)                  # In a command line or a query
     | (?i:\bbearer\s[\w.~+/-]{{16}}) | \bBasic\s(?=\w{{0,64}}[\dA-Z])[\w+/]{{16}}
     | ://[^\s/:@]{{0,256}}:[^\s/@]{{1,256}}@                # A URL with a password
     | (?<![\w-])eyJ[\w-]{{8,}}+\.[\w-]{{8}}                # A JWT
@@ -111,7 +106,7 @@ class ToolTraits(NamedTuple):
 
     def secrets_among(self, arguments: Any) -> Collection[str]:
         if self.secret_arguments is None:
-            return arguments if isinstance(arguments, dict) else ()
+            return as_table(arguments)
         return self.secret_arguments
 
 
@@ -145,26 +140,26 @@ class ListedTools:
             self._traits = {key: it for key, it in self._traits.items() if key[0] != mount}
         with suppress(ValueError):
             for tool in listed if isinstance(listed := load(tools), list) else ():
-                key = mount, str(member_at(tool, "name"))
-                secret = _secret_arguments(member_at(tool, "inputSchema"))
+                key = mount, str(at(tool, "name"))
+                secret = _secret_arguments(at(tool, "inputSchema"))
                 if known := self._traits.get(key):
                     # A mount may have two servers, so an argument is secret if it is at either.
                     before = known.secret_arguments
                     secret = None if secret is None or before is None else secret | before
                 if known or len(self._traits) < _KNOWN_TOOLS:
-                    hint = member_at(tool, "annotations", "readOnlyHint")
+                    hint = at(tool, "annotations", "readOnlyHint")
                     self._traits[key] = ToolTraits(hint if isinstance(hint, bool) else None, secret)
 
 
 def secret_fields(form: Any) -> set[str]:
     """The fields of a form that may hold a secret. Its message may ask for one in a field named `value`."""
-    asks_for_one = names_a_secret(str(member_at(form, "message")))
+    asks_for_one = names_a_secret(str(at(form, "message")))
     return {
         name
-        for name, schema in _properties(member_at(form, "requestedSchema")).items()
-        if _marks_a_secret(schema, member_at(form, "requestedSchema"))
-        or names_a_secret(f"{member_at(schema, 'title')} {member_at(schema, 'description')}")
-        or (asks_for_one and not (member_at(schema, "enum") or member_at(schema, "oneOf")))
+        for name, schema in as_table(at(form, "requestedSchema", "properties")).items()
+        if _marks_a_secret(schema, at(form, "requestedSchema"))
+        or names_a_secret(f"{at(schema, 'title')} {at(schema, 'description')}")
+        or (asks_for_one and not (at(schema, "enum") or at(schema, "oneOf")))
     }
 
 
@@ -175,7 +170,8 @@ def _secret_arguments(schema: Any) -> frozenset[str] | None:
     rest = {key: value for key, value in schema.items() if key not in ("properties", "$defs", "definitions")}
     if _marks_a_secret(rest, schema):
         return None
-    return frozenset(name for name, each in _properties(schema).items() if _marks_a_secret(each, schema))
+    properties = as_table(schema.get("properties"))
+    return frozenset(name for name, each in properties.items() if _marks_a_secret(each, schema))
 
 
 def _marks_a_secret(schema: Any, root: Any) -> bool:
@@ -191,15 +187,5 @@ def _marks_a_secret(schema: Any, root: Any) -> bool:
             if isinstance(target := part.get("$ref"), str) and target not in followed:
                 followed.add(target)
                 # What cannot be found may be anywhere in the schema.
-                unread.append(member_at(root, *target.split("/")[1:]) or root)
+                unread.append(at(root, *target.split("/")[1:]) or root)
     return False
-
-
-def _properties(schema: Any) -> dict[str, Any]:
-    return found if isinstance(found := member_at(schema, "properties"), dict) else {}
-
-
-def member_at(value: Any, *keys: str) -> Any:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.settings.client_files.variables import Dialect
-from gateway.settings.documents import Table, as_list, as_table, at, read_document
+from gateway.settings.documents import Table, as_list, as_table, at, merge, read_document
 from gateway.settings.models import CannotRun, matches
 
 _ALLOW_KEYS = ("includeTools", "enabledTools", "enabled_tools", "allowedTools", "tools")
@@ -132,7 +132,7 @@ class ClientLimits:
 
     def merged(self, *keys: str) -> Table:
         """The table under `keys`, in which nearer settings override the others."""
-        return reduce(_merge, (as_table(at(each, *keys)) for each in self.settings[::-1]))
+        return reduce(merge, (as_table(at(each, *keys)) for each in self.settings[::-1]))
 
     def check_on(self, server: str, entry: Any) -> None:
         """Raises `Skipped` if the client has turned the server off."""
@@ -229,11 +229,6 @@ def _user_files(file: Path, dialect: Dialect) -> list[Path]:
     if dialect == "gemini" or (dialect in ("codex", "zed") and file.parent.name == f".{dialect}"):
         return [user_folder(dialect) / ("config.toml" if dialect == "codex" else "settings.json")]
     return []
-
-
-def _merge(below: Table, above: Table) -> Table:
-    both = {key for key in above if isinstance(above[key], dict) and isinstance(below.get(key), dict)}
-    return below | above | {key: _merge(below[key], above[key]) for key in both}
 
 
 def _describes(rule: Any, server: str, entry: Any) -> bool:

@@ -248,3 +248,9 @@ def test_ordinary_settings_are_not_taken_for_secrets(serve, monkeypatch):
     }
     serve({"mcp.json": {"mcpServers": entries}})
     assert SECRETS.values == ()
+
+
+@pytest.mark.parametrize("name", ["MYSQL_PWD", "PASSCODE", "SESSION_JWT", "API_KEYS", "DB_PASS", "GH_PAT"])
+def test_a_written_value_is_a_secret_by_the_words_that_the_trace_knows(serve, name):
+    serve({"mcp.json": {"mcpServers": {"it": RUN | {"env": {name: "hunter2", "SPIN": "widdershins"}}}}})
+    assert SECRETS.values == ("hunter2",)
