@@ -17,7 +17,6 @@ from gateway.settings.models import UpstreamSettings
 from gateway.upstream.identity import Rejection, Renewal
 from gateway.upstream.seam import Caller, NotSent
 
-
 if TYPE_CHECKING:
     from gateway.login.visit import BrowserVisit
 

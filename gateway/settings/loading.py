@@ -323,6 +323,8 @@ def _mount_of(
     model: type[MountSettings], entry: Table, variables: set[str], own: MountSettings | None
 ) -> MountSettings:
     keys = entry | (own.model_dump(exclude_unset=True) if own else {})
+    if "oauth" in entry:
+        keys["oauth"] = merge(entry["oauth"], keys["oauth"])
     if "command" in keys and (returned := SECRETS.returned(variables)):
         keys["env"] = returned | keys.get("env", {})
     mount = model.model_validate(keys)

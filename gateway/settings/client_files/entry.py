@@ -38,9 +38,9 @@ _RUNNERS = {"npx", "bunx", "pnpx"}
 _RUNNER_COMMANDS = {("pnpm", "dlx"), ("yarn", "dlx"), ("bun", "x"), ("npm", "exec"), ("npm", "x")}
 _RUNNER_VALUE_FLAGS = {"-p", "--package", "--registry"}
 
-# mcp-remote's flags about its own logging and checks, which change nothing that a server sees.
-_HARMLESS_FLAGS = {"--allow-http", "--debug", "--silent"}
-_VALUE_FLAGS = {"--header", "--header-file", "--ignore-tool", "--transport"}
+# mcp-remote's flags that need no warning: the gateway honours them, or they are about its own log.
+_SWITCHES = {"--allow-http", "--debug", "--silent"}
+_VALUE_FLAGS = {"--header", "--header-file", "--ignore-tool", "--resource", "--transport"}
 
 
 def say_ignored(keys: Iterable[str]) -> str:
@@ -61,7 +61,7 @@ class McpRemote:
 
     @property
     def other_flags(self) -> list[str]:
-        return [flag for flag in dict(self.flags) if flag not in _HARMLESS_FLAGS | _VALUE_FLAGS]
+        return [flag for flag in dict(self.flags) if flag not in _SWITCHES | _VALUE_FLAGS]
 
 
 class EntryReader:
@@ -181,12 +181,18 @@ class EntryReader:
         if not all(colon for _, colon, _ in headers):
             raise CannotRun("Each header for mcp-remote should be NAME:VALUE")
         self._ignored_tools = [*map(expand, remote.values("--ignore-tool"))]
-        words = set(re.findall(r"\w+", " ".join([remote.url, *lines])))
+        words = set(re.findall(r"\w+", " ".join([remote.url, *remote.values("--resource"), *lines])))
         self._warn_of([*remote.other_flags, *(f"env.{name}" for name in env if name not in words)])
         if not headers:
             self.warnings.append("its URL is used without the command, and so without the command's sign-in.")
         upstream = _remote(expand(remote.url), [(name, value) for name, _, value in headers])
-        return upstream | {"transport": _TRANSPORTS.get("".join(remote.values("--transport")))}
+        oauth: dict[str, Any] = {"allow_http": True} if remote.values("--allow-http") else {}
+        for resource in (expand(it).strip() for it in remote.values("--resource")[:1]):
+            oauth |= {"resource": resource} if resource else {"params": {"resource": ""}}  # Empty: send none.
+        return upstream | {
+            "transport": _TRANSPORTS.get("".join(remote.values("--transport"))),
+            "oauth": oauth,
+        }
 
     def _command(self) -> list[str]:
         command, arguments = self._unread.pop("command"), self._unread.pop("args", [])

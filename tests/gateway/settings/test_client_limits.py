@@ -254,3 +254,21 @@ def test_ordinary_settings_are_not_taken_for_secrets(serve, monkeypatch):
 def test_a_written_value_is_a_secret_by_the_words_that_the_trace_knows(serve, name):
     serve({"mcp.json": {"mcpServers": {"it": RUN | {"env": {name: "hunter2", "SPIN": "widdershins"}}}}})
     assert SECRETS.values == ("hunter2",)
+
+
+@pytest.mark.parametrize(
+    ("flags", "oauth"),
+    [
+        (["--allow-http"], {"allow_http": True}),
+        (["--resource", "https://crm.example/${UNSET:-a}"], {"resource": "https://crm.example/a"}),
+        (["--resource", ""], {"params": {"resource": ""}}),
+    ],
+)
+def test_mcp_remotes_oauth_flags_lie_beneath_the_mounts_own_keys(serve, flags, oauth):
+    entry = {"command": "mcp-remote", "args": [*flags, "https://crm.example/mcp"]}
+    served = serve(
+        {"mcp.json": {"mcpServers": {"it": entry}}}, servers={"it": {"oauth": {"client_id": "me"}}}
+    )
+    upstream = served.settings.mounts()["it"].upstreams["it"]
+    assert upstream.url == "https://crm.example/mcp"
+    assert upstream.oauth.model_dump(exclude_unset=True) == oauth | {"client_id": "me"}

@@ -329,7 +329,7 @@ def test_entries_that_are_turned_off_are_skipped_before_they_can_fail(read):
     ],
 )
 def test_mcp_remote_becomes_its_url(one, launcher):
-    line = f"{launcher} --header Authorization:${{TOKEN}} {URL} 3334 --transport sse-first --allow-http"
+    line = f"{launcher} --header Authorization:${{TOKEN}} {URL} 3334 --transport sse-first --debug"
     result = one({**command(line), "env": {"TOKEN": "Bearer ${TOKEN}"}})
     assert (result.servers, result.warnings) == ({"it": {"url": URL, "headers": BEARER}}, [])
 
@@ -516,13 +516,13 @@ def test_the_gateways_neighbours_are_served(one, url):
 def test_keys_that_are_not_honoured_are_named(read):
     servers = {
         "a": {**LOCAL, "autoApprove": ["rm"], "timeout": 5, "env": {"X": None}},
-        "b": {**command(f"npx mcp-remote {URL} --ignore-tool rm --resource hunter2"), "env": {"CA": SECRET}},
+        "b": {**command(f"npx mcp-remote {URL} --ignore-tool rm --host hunter2"), "env": {"CA": SECRET}},
         "c": {"url": URL, "headers": {"Key": "$TOKEN"}, "oauth": {"clientSecret": SECRET}, "tools": ["*"]},
     }
     assert read({"mcpServers": servers}).warnings == [
         "Server 'a': 'env.X' is ignored.",
         "Server 'a': 'autoApprove', 'timeout' are ignored.",
-        "Server 'b': '--resource', 'env.CA' are ignored.",
+        "Server 'b': '--host', 'env.CA' are ignored.",
         "Server 'b': its URL is used without the command, and so without the command's sign-in.",
         "Server 'c': 'headers.Key' is passed on as written; for a variable, write ${NAME}.",
         "Server 'c': 'oauth' is ignored.",
