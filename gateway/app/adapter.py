@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from pydantic import model_validator
 
 from gateway.protocol.envelope import MODERN_VERSION
-from gateway.settings.extras import needs_adapter
-from gateway.settings.models import CannotRun, Settings, UpstreamSettings
+from gateway.settings.models import CannotRun, Settings, UpstreamSettings, needs_adapter
 
 if TYPE_CHECKING:
     from gateway.app.generation import Generation

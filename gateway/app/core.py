@@ -17,8 +17,7 @@ from gateway.ask.page import page_routes
 from gateway.background import BackgroundTasks
 from gateway.migration.history import History
 from gateway.migration.keeper import HistoryKeeper
-from gateway.settings.extras import missing_extra
-from gateway.settings.models import CannotRun, Settings
+from gateway.settings.models import CannotRun, Settings, missing_extra
 from gateway.store.opening import open_store
 from gateway.telemetry.logs import call_logger
 from gateway.telemetry.refusals import log_refusal

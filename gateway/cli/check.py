@@ -19,7 +19,6 @@ from gateway.front.auth.sites import MCP_PATH, mount_path, public_base, refuse_l
 from gateway.login.sign_in import for_check
 from gateway.settings.client_files.writing import CLIENTS, write_entries
 from gateway.settings.loading import Served, read_served, upstream_flags
-from gateway.settings.location import location_of
 from gateway.settings.models import Address, CannotRun, Log, Settings, read_secret
 from gateway.store.base import StoreError
 from gateway.store.opening import open_store
@@ -211,9 +210,7 @@ async def _check_upstream(
     mount: str, name: str, settings: Settings, core: Core, caller: Caller, report: CheckReport
 ) -> str | None:
     upstream = settings.upstreams[name]
-    report.heading(
-        f"Upstream {name}{mount and f' on {mount_path(mount)}{MCP_PATH}'}: {location_of(upstream)}"
-    )
+    report.heading(f"Upstream {name}{mount and f' on {mount_path(mount)}{MCP_PATH}'}: {upstream.location}")
     server = Server(for_check(upstream, caller), settings, mount, core.process)
     report.line(f"identity: {server.identity}")
     if server.sign_in and not upstream.login:

@@ -28,9 +28,8 @@ from gateway.compare.wire import ArmTarget
 from gateway.login.sign_in import stored_authorization
 from gateway.protocol.envelope import MODERN_VERSION
 from gateway.protocol.jsonrpc import encode
-from gateway.settings.location import location_of
-from gateway.settings.models import CannotRun, HeaderName, Notes, UpstreamSettings, check_url, read_secret
-from gateway.settings.secrets import SECRETS
+from gateway.settings.models import CannotRun, HeaderName, Notes, check_url, read_secret
+from gateway.settings.secrets import SECRETS, shown_command
 from gateway.upstream.child import Command
 
 _VERSION = click.Choice((*installed().versions, MODERN_VERSION))
@@ -246,7 +245,7 @@ def _command(label: str, line: str, asked: ComparisonOptions) -> Command:
 
 def _command_target(command: Command, options: ArmOptions) -> ArmTarget:
     # An argument may hold a key, and reports are passed around.
-    description = f"{location_of(UpstreamSettings.model_construct(command=command.argv))}, on stdio"
+    description = f"{shown_command(command.argv)}, on stdio"
     return ArmTarget(description, version=options.version, command=command)
 
 

@@ -16,8 +16,7 @@ from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError, error
 from gateway.protocol.jsonrpc import Fields, Response, encode, load, raw
 from gateway.protocol.rounds import next_cursor, pages
-from gateway.settings.extras import needs_adapter
-from gateway.settings.models import CannotRun
+from gateway.settings.models import CannotRun, needs_adapter
 from gateway.settings.secrets import SECRETS
 from gateway.telemetry.caption import opened, printable
 from gateway.upstream.seam import UpstreamFault

@@ -13,8 +13,7 @@ from platformdirs import user_state_path
 from yarl import URL
 
 from gateway.login import Json, SignInFailed
-from gateway.settings.extras import missing_extra
-from gateway.settings.models import OAuthSettings, UpstreamSettings
+from gateway.settings.models import OAuthSettings, UpstreamSettings, missing_extra
 from gateway.settings.secrets import replace_privately
 
 FORMAT = 1

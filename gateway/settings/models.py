@@ -24,7 +24,7 @@ from pydantic import (
     model_validator,
 )
 
-from gateway.settings.secrets import SECRETS, Secrets
+from gateway.settings.secrets import SECRETS, Secrets, shown_command
 
 MIB = 1 << 20
 
@@ -39,6 +39,18 @@ _LOOPBACK_REDIRECT = re.compile(r"http://(127\.0\.0\.1|localhost|\[::1\]):\d+(/[
 
 class CannotRun(Exception):
     """A mistake in the settings or the environment. Commands print it and exit with status 2."""
+
+
+def missing_extra(feature: str, extra: str) -> str:
+    """Advice on installing an extra. It names a source: a bare `eragate[...]` would be looked up on PyPI."""
+    return (
+        f"{feature} needs the extra `{extra}`. Give pip, pipx or uv the place that eragate came from, "
+        f"as 'eragate[{extra}] @ git+URL' or './WHEEL_OR_FOLDER[{extra}]'"
+    )
+
+
+def needs_adapter(what: str) -> str:
+    return f"{what} needs the legacy adapter, and this copy of eragate has none"
 
 
 @contextmanager
@@ -213,6 +225,13 @@ class UpstreamKeys(Section):
 
 class UpstreamSettings(UpstreamKeys):
     """`[upstreams.NAME]`: one server, and how to reach it."""
+
+    @property
+    def location(self) -> str:
+        """Where the server is, in words that tell it from the others and hold none of its secrets."""
+        if self.url:
+            return SECRETS.scrub(self.url.partition("?")[0])
+        return shown_command(self.command, self.cwd)
 
     @model_validator(mode="after")
     def _one_location(self) -> Self:

@@ -4,8 +4,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable
-from itertools import pairwise
+from collections.abc import Iterable, Sequence
+from itertools import dropwhile, groupby, pairwise
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote
@@ -38,6 +38,10 @@ _URL = re.compile(
     r"://(?:[^\s/:@]*:(?P<password>[^\s/]+)@)?(?P<host>[^\s/?#]*)(?P<path>[^\s?#]*)\??(?P<query>[^\s#]*)"
 )
 _SCHEME = re.compile(r"^(?:bearer|basic|token|bot|api-?key) +", re.IGNORECASE)
+_LAUNCHER = re.compile(r"python[\d.]*|py|node|npx|bunx?|uvx?|pipx")
+_LEADING_WORDS = ("-m", "-u", "-y", "--yes", "run")
+"""What may stand between a launcher and the script, module or package that it runs."""
+_SCRIPT_OR_PACKAGE = re.compile(r"(?!-)[\w@./\\-]+")
 
 
 class Secrets:
@@ -132,6 +136,33 @@ class Secrets:
 
 
 SECRETS = Secrets()
+
+
+def shown_command(command: Sequence[str], cwd: Path | None = None) -> str:
+    """A command with only those arguments that are known to be no secret.
+
+    Those are the names of files and folders, and what a launcher such as python or npx is to run.
+    """
+
+    def is_path(argument: str) -> bool:
+        return bool(argument) and os.path.exists(os.path.join(cwd or "", argument))
+
+    program, *arguments = command
+    launched = _launched_words(program, arguments)
+    words = [program, *launched]
+    for are_paths, run in groupby(arguments[len(launched) :], is_path):
+        words += run if are_paths else ["..."]
+    return SECRETS.scrub(" ".join(words))
+
+
+def _launched_words(program: str, arguments: list[str]) -> list[str]:
+    """The first arguments of a launcher, up to and including what it runs."""
+    if not _LAUNCHER.fullmatch(re.sub(r"\.(?:exe|cmd)$", "", Path(program).name.lower())):
+        return []
+    rest = list(dropwhile(_LEADING_WORDS.__contains__, arguments))
+    if rest and _SCRIPT_OR_PACKAGE.fullmatch(rest[0]):
+        del rest[0]
+    return arguments[: len(arguments) - len(rest)]
 
 
 def replace_privately(file: Path, draft: Path, content: bytes) -> None:

@@ -3,8 +3,7 @@
 from importlib.util import find_spec
 from pathlib import Path
 
-from gateway.settings.extras import missing_extra
-from gateway.settings.models import CannotRun, Settings, read_secret
+from gateway.settings.models import CannotRun, Settings, missing_extra, read_secret
 from gateway.store.base import CurrentLimits, Store
 from gateway.store.memory import MemoryStore
 

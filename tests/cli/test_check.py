@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from gateway.settings.location import location_of
 from gateway.settings.models import UpstreamSettings
 from tests.adapters.legacy.relay_peer import LegacyServer
 from tests.support.peers import ROOT, sdk1_python
@@ -167,7 +166,7 @@ async def test_a_command_is_shown_with_its_script_and_without_its_secret(check, 
 )
 def test_only_paths_and_what_a_launcher_runs_are_shown_of_a_command(tmp_path, command, shown):
     (tmp_path / "data").mkdir()
-    assert location_of(UpstreamSettings(command=command.split(), cwd=tmp_path)) == shown
+    assert UpstreamSettings(command=command.split(), cwd=tmp_path).location == shown
 
 
 TOKENS = '[auth]\nmode = "tokens"\ntokens_env = { alice = "TOKEN" }'

@@ -13,8 +13,7 @@ from gateway.login.sign_in import sign_in_of
 from gateway.migration.meter import MeasuredUpstream, Meter
 from gateway.protocol.envelope import LISTEN, MODERN_VERSION
 from gateway.protocol.jsonrpc import Fields, Response
-from gateway.settings.extras import needs_adapter
-from gateway.settings.models import CannotRun, Settings, UpstreamSettings
+from gateway.settings.models import CannotRun, Settings, UpstreamSettings, needs_adapter
 from gateway.telemetry.taps import Tap
 from gateway.upstream.child import Command
 from gateway.upstream.connection import Connection
