@@ -108,7 +108,7 @@ class AskingUpstream:
         if not request.caller.session and (mask := self._settings.mask_for(client_name(request.meta))):
             request = masked(request, mask)
         modes = modes_of(request.meta)
-        if modes and request.method in MRTR_METHODS:
+        if modes and request.method in MRTR_METHODS and self._ask.mode != "off":
             return self._watch_for_dismissal(request, notify, modes)
         return self._send(request, notify, modes)
 
