@@ -2,7 +2,7 @@
 
 import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from gateway.protocol.bounds import HEADER_VALUE_BYTES, check_size
 from gateway.protocol.errors import HEADER_MISMATCH, INVALID_PARAMS, RpcError
-from gateway.protocol.jsonrpc import Fields, Unreadable, load, open_as, raw
+from gateway.protocol.jsonrpc import NULL, Fields, Unreadable, load, open_as, raw
 
 VERSION_HEADER = "MCP-Protocol-Version"
 METHOD_HEADER = "Mcp-Method"
@@ -44,6 +44,7 @@ Mirrors = dict[str, "str | Mirrors"]
 """By property: the header that mirrors it, or the mirrors of its own properties."""
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 _PRIMITIVES = ("string", "integer", "boolean")
 _SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
 _SCHEMAS = {
@@ -54,9 +55,6 @@ _SCHEMAS = {
 
 
 def encode_value(value: str) -> str:
-    # Most values are names like `get_weather`, for which the pattern is needlessly slow.
-    if len(value) <= HEADER_VALUE_BYTES and value.isascii() and value.isidentifier():
-        return value
     check_size("A name, URI or argument that goes in a header", value, HEADER_VALUE_BYTES)
     if _PLAIN.fullmatch(value):
         return value
@@ -120,6 +118,42 @@ def mirror(arguments: Raw, mirrors: Mirrors) -> tuple[Raw, dict[str, str]]:
         elif (text := _header_text(name, members[name])) is not None:
             headers[target] = encode_value(text)
     return raw(members), headers
+
+
+def check_mirrored(arguments: Raw, mirrors: Mirrors, headers: Mapping[str, str]) -> Raw:
+    """The arguments as `mirror` writes them, or -32020 if a client's headers say something else.
+
+    A proxy in front may have acted on a header, so the body must agree (Server Validation).
+    """
+    arguments, expected = mirror(arguments, mirrors)
+    sent = {name.lower(): value for name, value in headers.items()}
+    for header, argument in _mirrored(arguments, mirrors):
+        if not _agree(sent.get(header.lower()), expected.get(header), argument):
+            problem = "does not match the body" if header.lower() in sent else "is missing"
+            raise RpcError(HEADER_MISMATCH, f"The {header} header {problem}")
+    return arguments
+
+
+def _mirrored(arguments: Raw, mirrors: Mirrors) -> Iterator[tuple[str, Raw]]:
+    """Every header that the tool declares, with its argument: null if there is none."""
+    try:
+        members = open_as(arguments, Fields, "The arguments object")
+    except msgspec.ValidationError:
+        members = {}
+    for name, target in mirrors.items():
+        if isinstance(target, str):
+            yield target, members.get(name, NULL)
+        else:
+            yield from _mirrored(members.get(name, NULL), target)
+
+
+def _agree(sent: str | None, expected: str | None, argument: Raw) -> bool:
+    if sent is None or expected is None:
+        return sent is expected
+    text = decode_value(sent)
+    if _NUMBER.match(bytes(argument)[:2].decode("latin-1")) and _NUMBER.fullmatch(text):
+        return Decimal(text) == Decimal(expected)
+    return text == decode_value(expected)
 
 
 def _annotated(input_schema: Raw) -> Iterator[tuple[tuple[str, ...] | None, dict[str, Any]]]:

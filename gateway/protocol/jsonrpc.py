@@ -115,9 +115,7 @@ def field(source: Fields, name: str, kind: type[T]) -> T | None:
     if payload is None:
         return None
     try:
-        if len(payload) > PLAIN_BYTES:
-            return _open_large(payload, kind, name)  # type: ignore[no-any-return]
-        return decoder_of(kind)(payload)  # type: ignore[no-any-return, arg-type]
+        return open_as(payload, kind, name)
     except msgspec.ValidationError as problem:
         if payload == NULL:
             return None

@@ -30,6 +30,10 @@ ROUNDS = 8
 """One save looks at `CANDIDATES` records of a caller this many times at most, so its cost is bounded."""
 
 
+CurrentLimits = Callable[[], Limits]
+"""Gives the limits in force, which a reload may change."""
+
+
 class Stored(Struct, gc=False):
     """A record as it was loaded: its revision, its encoded value, and any events that were asked for."""
 
@@ -90,85 +94,6 @@ class StoreWatcher(Protocol):
         """The store needs room: end this session and drop it. If it is in use, touch it and return False."""
 
 
-class Store(Protocol):
-    """Keeps the records of sessions and calls, and changes each only by compare-and-swap."""
-
-    shared: bool
-    """Whether other processes may use the store, now or after a restart."""
-    has_been_full: bool
-    """Whether any save of this process has found no room."""
-
-    async def start(self, watcher: StoreWatcher) -> None:
-        """Raises `CannotRun` for a store that can never work; one that is merely down is retried."""
-
-    async def close(self) -> None: ...
-
-    def problem(self) -> str | None:
-        """Why the store is unusable or takes no writes at present. Makes no round trip."""
-
-    async def load(self, session: str, name: str, after: int | None = None) -> Stored | None:
-        """A record that has not expired and, in the same snapshot, its events numbered above `after`."""
-
-    async def save(
-        self,
-        session: str,
-        name: str,
-        revision: int,
-        value: bytes,
-        seconds: float,
-        events: Sequence[Event] = (),
-        is_open: bool = False,
-        caller: str = "",
-    ) -> bool:
-        """If the record is at `revision` (0: absent), move it to the next one; else return False.
-
-        The value, the events and the expiry change as one. A record keeps its newest
-        `limits.replay_events`. It counts as held by the first `caller` that saved it, if any.
-        Raises `StoreFull` if no room can be made for that caller.
-        """
-
-    async def touch(self, session: str, seconds: float) -> bool:
-        """Extend the session's lifetime without notifying other processes. False if the session is gone."""
-
-    async def open_calls(self, session: str) -> list[str]:
-        """The names of the records last saved with `is_open`."""
-
-    async def drop(self, session: str) -> None:
-        """Delete a session's own record and its open calls; other records may be left to expire."""
-
-    async def signal(self, session: str, note: bytes) -> None:
-        """Pass a note about a session to the watchers of all other processes."""
-
-
-CurrentLimits = Callable[[], Limits]
-"""Gives the limits in force, which a reload may change."""
-
-Clock = Callable[[], float]
-
-
-async def change(
-    store: Store,
-    session: str,
-    name: str,
-    kind: type[Record],
-    edit: Callable[[Record | None], Record | None],
-    seconds: Callable[[Record], float],
-    caller: Callable[[Record], str] = lambda _: "",
-) -> Record | None:
-    """Save what `edit` makes of the record, or of None if there is none, and return that.
-
-    `edit` runs again whenever another process saved first. If it gives None, nothing is saved.
-    `seconds` and `caller` give the new record's lifetime, and whose share it counts towards.
-    """
-    while True:
-        stored = await store.load(session, name)
-        if (record := edit(read_record(stored, kind) if stored else None)) is None:
-            return None
-        revision, value = stored.revision if stored else 0, msgspec.json.encode(record)
-        if await store.save(session, name, revision, value, seconds(record), caller=caller(record)):
-            return record
-
-
 class Write(Struct, gc=False):
     """The arguments of one `Store.save`."""
 
@@ -218,14 +143,51 @@ class Spare(NamedTuple):
     size: int
 
 
-class FairStore(ABC):
-    """The base of all stores. Each keeps hints of who holds what, and this acts on them."""
+class Store(ABC):
+    """Keeps the records of sessions and calls, and changes each only by compare-and-swap.
 
+    Each kind of store keeps hints of who holds what, and `save` acts on them when there is no room.
+    """
+
+    shared: bool
+    """Whether other processes may use the store, now or after a restart."""
     has_been_full = False
+    """Whether any save of this process has found no room."""
     _watcher: StoreWatcher
 
     def __init__(self, limits: CurrentLimits) -> None:
         self._limits = limits
+
+    @abstractmethod
+    async def start(self, watcher: StoreWatcher) -> None:
+        """Raises `CannotRun` for a store that can never work; one that is merely down is retried."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    def problem(self) -> str | None:
+        """Why the store is unusable or takes no writes at present. Makes no round trip."""
+
+    @abstractmethod
+    async def load(self, session: str, name: str, after: int | None = None) -> Stored | None:
+        """A record that has not expired and, in the same snapshot, its events numbered above `after`."""
+
+    @abstractmethod
+    async def touch(self, session: str, seconds: float) -> bool:
+        """Extend the session's lifetime without notifying other processes. False if the session is gone."""
+
+    @abstractmethod
+    async def open_calls(self, session: str) -> list[str]:
+        """The names of the records last saved with `is_open`."""
+
+    @abstractmethod
+    async def drop(self, session: str) -> None:
+        """Delete a session's own record and its open calls; other records may be left to expire."""
+
+    @abstractmethod
+    async def signal(self, session: str, note: bytes) -> None:
+        """Pass a note about a session to the watchers of all other processes."""
 
     @abstractmethod
     async def _save(self, write: Write) -> bool: ...
@@ -251,6 +213,12 @@ class FairStore(ABC):
         is_open: bool = False,
         caller: str = "",
     ) -> bool:
+        """If the record is at `revision` (0: absent), move it to the next one; else return False.
+
+        The value, the events and the expiry change as one. A record keeps its newest
+        `limits.replay_events`. It counts as held by the first `caller` that saved it, if any.
+        Raises `StoreFull` if no room can be made for that caller.
+        """
         write, rounds = Write(session, name, revision, value, seconds, events, is_open, caller), 0
         while True:
             try:
@@ -299,3 +267,26 @@ class FairStore(ABC):
                 wanted -= 1 if full.scarce == "sessions" else spare.size
         # Sessions in use have gone to the back, so a full list may have idle ones behind it.
         return has_evicted or len(sessions) == CANDIDATES
+
+
+async def change(
+    store: Store,
+    session: str,
+    name: str,
+    kind: type[Record],
+    edit: Callable[[Record | None], Record | None],
+    seconds: Callable[[Record], float],
+    caller: Callable[[Record], str] = lambda _: "",
+) -> Record | None:
+    """Save what `edit` makes of the record, or of None if there is none, and return that.
+
+    `edit` runs again whenever another process saved first. If it gives None, nothing is saved.
+    `seconds` and `caller` give the new record's lifetime, and whose share it counts towards.
+    """
+    while True:
+        stored = await store.load(session, name)
+        if (record := edit(read_record(stored, kind) if stored else None)) is None:
+            return None
+        revision, value = stored.revision if stored else 0, msgspec.json.encode(record)
+        if await store.save(session, name, revision, value, seconds(record), caller=caller(record)):
+            return record

@@ -5,7 +5,7 @@ import heapq
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 from msgspec import Struct
@@ -14,13 +14,12 @@ from gateway.quota import Quota
 from gateway.store.base import (
     CANDIDATES,
     SESSION,
-    Clock,
     CurrentLimits,
     Event,
-    FairStore,
     Holdings,
     Scarce,
     Spare,
+    Store,
     Stored,
     StoreWatcher,
     Write,
@@ -84,8 +83,7 @@ class _Spares:
 
     def put(self, caller: str, item: Key) -> None:
         """Add the item as the caller's newest, or make it that."""
-        if (items := self._items.get(caller)) is None:
-            items = self._items[caller] = OrderedDict()
+        items = self._items.setdefault(caller, OrderedDict())
         items[item] = None
         items.move_to_end(item)
 
@@ -99,12 +97,12 @@ class _Spares:
         return list(islice(self._items.get(caller, ()), count))
 
 
-class MemoryStore(FairStore):
+class MemoryStore(Store):
     """The `Store` of a single process. Its records end with the process."""
 
     shared = False
 
-    def __init__(self, limits: CurrentLimits, clock: Clock = time.monotonic) -> None:
+    def __init__(self, limits: CurrentLimits, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__(limits)
         self._clock = clock
         self._records: dict[Key, _HeldRecord] = {}

@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from gateway.background import BackgroundTasks
 from gateway.settings.models import CannotRun
-from gateway.store.base import CurrentLimits, FairStore, StoreError, StoreWatcher
+from gateway.store.base import CurrentLimits, Store, StoreError, StoreWatcher
 
 BATCH = 256
 FEED_SECONDS = 30
@@ -59,7 +59,7 @@ def clamp(after: int) -> int:
     return max(0, min(after, 1 << 62))
 
 
-class SharedStore(FairStore, Generic[Operation]):
+class SharedStore(Store, Generic[Operation]):
     """The base of stores that several processes share: it batches operations and follows the feed."""
 
     shared = True

@@ -3,13 +3,15 @@
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from itertools import product
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
-from msgspec import Struct
-
-from gateway.protocol.envelope import CLIENT_INFO, LIST_KEYS, MRTR_FIELDS, result_type
+from gateway.protocol.envelope import CLIENT_INFO, LIST_KEYS, result_type
 from gateway.protocol.errors import HEADER_MISMATCH, UNSUPPORTED_VERSION, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, encode, field, raw
+from gateway.protocol.rounds import is_retry
 from gateway.settings.models import Limits
 from gateway.upstream.proofs import FRESH_SECONDS, Proofs
 from gateway.upstream.seam import (
@@ -22,10 +24,8 @@ from gateway.upstream.seam import (
     Upstream,
     context_of,
 )
-from gateway.upstream.tool_index import ToolIndex, ToolIndexes, ToolPage
 
 MAX_TTL_SECONDS = 3600
-AGE_STEP_SECONDS = 10
 ENTRY_OVERHEAD_BYTES = 1024
 
 RESOURCE_LISTS = ("resources/list", "resources/templates/list")
@@ -35,11 +35,18 @@ _WRITES = frozenset({"tools/call", "tasks/get"})
 _WRITTEN = ("resources/read", *RESOURCE_LISTS)
 _NOT_IN_KEY = PER_REQUEST | {CLIENT_INFO}
 
-Shelf = tuple[Context | None, str]
-"""What is invalidated together: one method's results in one context. None is the public context."""
+
+class _Shelf:
+    """What is invalidated together: one method's results in one context.
+
+    Invalidation replaces a shelf. A result that was on its way may predate the change, and is not kept.
+    """
+
+    def __init__(self) -> None:
+        self.keys: set[bytes] = set()
 
 
-class _CachedResult(Struct, gc=False):
+class _CachedResult(NamedTuple):
     """One cached response, with the time at which it stops being fresh."""
 
     response: Response
@@ -47,171 +54,118 @@ class _CachedResult(Struct, gc=False):
     size: int
     vouched_until: float
     """Until then it is served without a fresh proof of its caller's credential."""
-    aged_until: float = 0
-    """Until then the response's `ttlMs` promises no more than remains, so hits can share one object."""
 
 
 class ResultCache:
-    """Keeps what a server has answered, and drops it when it is outdated.
-
-    A result is served again only while it is fresh. Tool lists are also indexed, and an index lasts until
-    it is invalidated, even with `limits.cache_bytes = 0`: every call needs its tool's definition.
+    """Keeps what a server has answered while it is fresh, and drops it when it is outdated.
 
     Where only the server checks credentials, a hit hides a revocation. So a result that is more than a
     minute old is served only to a credential with a fresh proof, and a 401 drops all of a caller's results.
     """
 
-    def __init__(self, server: Upstream, limits: Limits, verified: bool, mirrors_params: bool) -> None:
+    def __init__(self, server: Upstream, limits: Limits, verified: bool) -> None:
         self._server = server
         self._limit = limits.cache_bytes
-        self._tools = ToolIndexes(limits.list_pages, mirrors_params)
         # If the gateway verifies nobody, only the server can say who may see even a public result.
         self._is_verified = verified
         self.proofs = Proofs()
-        self._entries: OrderedDict[tuple[Shelf, bytes], _CachedResult] = OrderedDict()
-        self._shelves: dict[Shelf, set[bytes]] = {}
-        self._awaited: dict[Shelf, set[object]] = {}
-        """A ticket for each request in flight. Invalidation voids it: its result may predate the change."""
+        self._entries: OrderedDict[tuple[_Shelf, bytes], _CachedResult] = OrderedDict()
+        self._shelves: WeakValueDictionary[tuple[Context | None, str], _Shelf] = WeakValueDictionary()
+        """By context and method. A shelf lasts while an entry or a request in flight holds it."""
         self._size = 0
         self._has_seen_resources = False
 
-    async def send(self, request: Request, notify: Notify, index: ToolIndex | None = None) -> Response:
-        """Answer from the cache or the server. A tool list goes into `index`, by default the caller's."""
-        method, serial = request.method, self._tools.last_serial
-        if method == "tools/list" and index is None:
-            index = self.tool_index(request.caller)
+    async def send(
+        self, request: Request, notify: Notify, compact: Callable[[Fields], Fields] = lambda result: result
+    ) -> Response:
+        """Answer from the cache or the server. `compact` gives the form in which a result is kept."""
+        method, caller = request.method, request.caller
         try:
-            if method in _CACHEABLE and self._limit and request.params.keys().isdisjoint(MRTR_FIELDS):
-                response = await self._read_through(request, notify, index)
+            if method in _CACHEABLE and self._limit and not is_retry(request.params):
+                response = await self._read_through(request, notify, compact)
             else:
                 response = await self._server.send(request, notify)
         except Challenge as challenge:
             if challenge.status == 401 and not self._is_verified:
-                self.proofs.forget(request.caller)
-                self._drop_results(request.caller, _CACHEABLE)
+                self.proofs.forget(caller)
+                self.invalidate(caller, _CACHEABLE)
             raise
         finally:
             if self._has_seen_resources and method in _WRITES:
-                self._drop_results(request.caller, _WRITTEN)
-        if response.error is not None:
-            self._learn_from_error(request, response.error.code, serial)
-        elif index and response.result:
-            page = self._tools.record(index, request.params, response.result)
-            if page and page.without_invalid is not None and request.param_headers is None:
-                return Response({**response.result, "tools": page.without_invalid}, None, response.status)
+                self.invalidate(caller, _WRITTEN)
+        if response.error is None:
+            return response
+        if response.error.code == UNSUPPORTED_VERSION:
+            self.invalidate(caller, ["server/discover"])
+        elif response.error.code == HEADER_MISMATCH:
+            self.invalidate(caller, ["tools/list"])
+        elif method in LIST_KEYS and "cursor" in request.params:
+            self.invalidate(caller, [method])  # The earlier pages hold a dead cursor.
         return response
 
-    def tool_index(self, caller: Caller) -> ToolIndex:
-        return self._tools.of(context_of(caller))
-
     def invalidate(self, caller: Caller, methods: Collection[str]) -> None:
-        self._drop_results(caller, methods)
-        if "tools/list" in methods:
-            self._tools.drop(context_of(caller))
-
-    def _learn_from_error(self, request: Request, code: int, serial: int) -> None:
-        if code == UNSUPPORTED_VERSION:
-            self.invalidate(request.caller, ["server/discover"])
-        elif code == HEADER_MISMATCH:
-            # Calls that fail together share the new index that the first of them begins.
-            if self._tools.is_newer(context_of(request.caller), serial):
-                self._drop_results(request.caller, ["tools/list"])
-            else:
-                self.invalidate(request.caller, ["tools/list"])
-        elif request.method in LIST_KEYS and "cursor" in request.params:
-            # The earlier pages hold a dead cursor, but the tools on them are still good.
-            self._drop_results(request.caller, [request.method])
-
-    def _drop_results(self, caller: Caller, methods: Collection[str]) -> None:
-        for context in self._contexts(caller):
-            for method in methods:
-                shelf = context, method
-                self._awaited.pop(shelf, None)
-                if shelf in self._shelves:
-                    for key in list(self._shelves[shelf]):
-                        self._drop(shelf, key)
+        for name in product(self._contexts(caller), methods):
+            if shelf := self._shelves.pop(name, None):
+                for key in list(shelf.keys):
+                    self._drop(shelf, key)
 
     def _contexts(self, caller: Caller) -> tuple[Context | None, ...]:
+        """The caller's own, and then None for the public context if it may use that."""
         return (context_of(caller), None) if self._is_verified else (context_of(caller),)
 
-    async def _read_through(self, request: Request, notify: Notify, index: ToolIndex | None) -> Response:
-        shelves = [(context, request.method) for context in self._contexts(request.caller)]
+    async def _read_through(
+        self, request: Request, notify: Notify, compact: Callable[[Fields], Fields]
+    ) -> Response:
+        names = [(context, request.method) for context in self._contexts(request.caller)]
+        shelves = [self._shelves.setdefault(name, _Shelf()) for name in names]
         key = encode((request.params, [item for item in request.meta.items() if item[0] not in _NOT_IN_KEY]))
         if not request.fresh:
             for shelf in shelves:
                 if hit := self._look_up(shelf, key, request.caller):
                     return hit
-        ticket = object()
         may_be_revoked = request.caller.credential and not self._is_verified
         vouched_until = time.monotonic() + FRESH_SECONDS if may_be_revoked else math.inf
         self._has_seen_resources |= request.method in _WRITTEN
-        for shelf in shelves:
-            self._awaited.setdefault(shelf, set()).add(ticket)
-        try:
-            response = await self._server.send(request, notify)
-        finally:
-            valid = [shelf for shelf in shelves if self._redeem(shelf, ticket)]
-        if response.result is not None:
-            self.proofs.note_result(request)
-            seconds, public = _hints(response.result)
-            for shelf in shelves:
-                self._drop(shelf, key)
-            shelf = shelves[-1] if public else shelves[0]
-            if seconds > 0 and shelf in valid:
-                size = len(key) + sum(map(len, response.result.values())) + ENTRY_OVERHEAD_BYTES
-                if index and (page := self._tools.record(index, request.params, response.result)):
-                    response = Response(_sharing(response.result, page), None, response.status)
-                self._store(
-                    shelf, key, _CachedResult(response, time.monotonic() + seconds, size, vouched_until)
-                )
+        response = await self._server.send(request, notify)
+        if response.result is None:
+            return response
+        self.proofs.note_result(request)
+        # An invalidation may have replaced the shelves meanwhile, and this result outdates theirs too.
+        for shelf in filter(None, map(self._shelves.get, names)):
+            self._drop(shelf, key)
+        seconds, public = _hints(response.result)
+        place = -1 if public else 0
+        size = len(key) + sum(map(len, response.result.values())) + ENTRY_OVERHEAD_BYTES
+        if seconds > 0 and size <= self._limit and self._shelves.get(names[place]) is shelves[place]:
+            response = Response(compact(response.result), None, response.status)
+            entry = _CachedResult(response, time.monotonic() + seconds, size, vouched_until)
+            self._store(shelves[place], key, entry)
         return response
 
-    def _look_up(self, shelf: Shelf, key: bytes, caller: Caller) -> Response | None:
+    def _look_up(self, shelf: _Shelf, key: bytes, caller: Caller) -> Response | None:
         if (entry := self._entries.get((shelf, key))) is None:
             return None
         now = time.monotonic()
-        remaining = entry.expires - now
-        if remaining <= 0:
+        if now >= entry.expires:
             self._drop(shelf, key)
             return None
         if now >= entry.vouched_until and not self.proofs.is_fresh(caller):
             return None
         self._entries.move_to_end((shelf, key))
-        if now >= entry.aged_until:
-            step = min(remaining / 10, AGE_STEP_SECONDS)
-            aged = {**(entry.response.result or {}), "ttlMs": raw(int((remaining - step) * 1000))}
-            entry.response, entry.aged_until = Response(aged, None, entry.response.status), now + step
-        return entry.response
+        aged = {**(entry.response.result or {}), "ttlMs": raw(int((entry.expires - now) * 1000))}
+        return Response(aged, None, entry.response.status)
 
-    def _redeem(self, shelf: Shelf, ticket: object) -> bool:
-        tickets = self._awaited.get(shelf)
-        if tickets is None or ticket not in tickets:
-            return False
-        tickets.remove(ticket)
-        if not tickets:
-            del self._awaited[shelf]
-        return True
-
-    def _store(self, shelf: Shelf, key: bytes, entry: _CachedResult) -> None:
-        if entry.size > self._limit:
-            return
+    def _store(self, shelf: _Shelf, key: bytes, entry: _CachedResult) -> None:
         self._entries[shelf, key] = entry
-        self._shelves.setdefault(shelf, set()).add(key)
+        shelf.keys.add(key)
         self._size += entry.size
         while self._size > self._limit:
             self._drop(*next(iter(self._entries)))
 
-    def _drop(self, shelf: Shelf, key: bytes) -> None:
+    def _drop(self, shelf: _Shelf, key: bytes) -> None:
         if entry := self._entries.pop((shelf, key), None):
             self._size -= entry.size
-            self._shelves[shelf].remove(key)
-            if not self._shelves[shelf]:
-                del self._shelves[shelf]
-
-
-def _sharing(result: Fields, page: ToolPage) -> Fields:
-    """The result with the page's own bytes, so that it no longer pins the message that it came in."""
-    return {name: page.listed if name == "tools" else value.copy() for name, value in result.items()}
+            shelf.keys.remove(key)
 
 
 def _hints(result: Fields) -> tuple[float, bool]:

@@ -158,7 +158,8 @@ class ChildProcess:
         """Set once the child can take no more messages."""
         self._tree = tree
         _running.add(tree)
-        self._errors = ErrorLog(label)
+        self._label = label
+        self._last_errors: deque[str] = deque(maxlen=LAST_LINES)
         self._exited = asyncio.Event()
         self._readers = BackgroundTasks()
         self._chunks_in_hand = Usage()
@@ -166,13 +167,11 @@ class ChildProcess:
         self._is_reading_leftovers = False
 
     @property
-    def pid(self) -> int:
-        return self._tree.root.pid
-
-    @property
     def last_words(self) -> str:
         """The last lines of its standard error. They may hold secrets: they are for the operator alone."""
-        return self._errors.last_words()
+        text = "\n".join(self._last_errors)[-LAST_CHARACTERS:]
+        # Control characters could drive a terminal.
+        return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
 
     async def connect(self, limit: int, read: ReadLine) -> None:
         """Join the child's pipes to the event loop. Only `start_child` calls this."""
@@ -181,7 +180,7 @@ class ChildProcess:
         self._input, _ = await loop.connect_write_pipe(lambda: _InputPipe(self), root.stdin)
         messages = await self._follow(root.stdout, limit, read)
         messages.add_done_callback(lambda _: self.end())
-        await self._follow(root.stderr, LOG_LINE_BYTES, self._errors.read)
+        await self._follow(root.stderr, LOG_LINE_BYTES, self._log_error)
 
     def is_open(self) -> bool:
         if self._input.is_closing():  # A pipe breaks a moment before the loop reports it.
@@ -248,14 +247,11 @@ class ChildProcess:
             await until(self._tree.is_gone, asyncio.get_running_loop().time() + seconds)
         finally:
             self.kill()
-            await self._await_output()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LAST_WORDS_SECONDS):
+                    await self._exited.wait()
+                    await self._readers.wait()
             self._readers.cancel()
-
-    async def _await_output(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(LAST_WORDS_SECONDS):
-                await self._exited.wait()
-                await self._readers.wait()
 
     async def _follow(self, pipe: object, limit: int, read: ReadLine) -> asyncio.Task[None]:
         output, loop = asyncio.StreamReader(), asyncio.get_running_loop()
@@ -282,6 +278,11 @@ class ChildProcess:
                     del line  # It may be large, and the next may be long in coming.
                     if next(numbers) % LINES_AT_ONCE == 0:
                         await asyncio.sleep(0)
+
+    async def _log_error(self, line: bytes, whole: bool) -> None:
+        text = _readable(line if whole else line[:END_BYTES] + b" ... " + line[-END_BYTES:])
+        self._last_errors.append(text)
+        log.info("%s: %s", self._label, text)
 
     def _await_exit(self, loop: asyncio.AbstractEventLoop) -> None:
         self._tree.root.wait()
@@ -380,24 +381,6 @@ class MessageReader:
             self._lose(id, fault)
         elif _RESULT_FIRST.match(data):
             self._awaits_id = True
-
-
-class ErrorLog:
-    """Logs the lines of a child's standard error, each after `label`, and keeps the last ones."""
-
-    def __init__(self, label: str) -> None:
-        self._label = label
-        self._last_lines: deque[str] = deque(maxlen=LAST_LINES)
-
-    async def read(self, line: bytes, whole: bool) -> None:
-        text = _readable(line if whole else line[:END_BYTES] + b" ... " + line[-END_BYTES:])
-        self._last_lines.append(text)
-        log.info("%s: %s", self._label, text)
-
-    def last_words(self) -> str:
-        """The last lines, without control characters, which could drive a terminal."""
-        text = "\n".join(self._last_lines)[-LAST_CHARACTERS:]
-        return "".join(each if each.isprintable() or each == "\n" else " " for each in text)
 
 
 def _messages_of(data: bytes) -> list[tuple[Message, bytes]]:

@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from itertools import count
 
 from aiohttp import ClientResponse
 
 from gateway.large_messages import read_message
 from gateway.protocol import sse
-from gateway.protocol.envelope import ACKNOWLEDGED, LISTEN, MODERN_VERSION, PROTOCOL_VERSION, RAW_VERSION
+from gateway.protocol.envelope import ACKNOWLEDGED, LISTEN, MODERN_VERSION, PROTOCOL_VERSION
 from gateway.protocol.errors import RpcError
 from gateway.protocol.headers import (
     EVENT_STREAM,
@@ -22,7 +21,7 @@ from gateway.protocol.headers import (
 )
 from gateway.protocol.jsonrpc import Response, field
 from gateway.protocol.reading import Malformed, decode
-from gateway.quota import SMALL_BYTES, UNCOUNTED, Account, described
+from gateway.quota import SMALL_BYTES, Account, described
 from gateway.settings.models import Limits
 from gateway.upstream.connection import Connection, no_response_fault
 from gateway.upstream.seam import Notify, OutcomeUnknown, Request
@@ -45,15 +44,13 @@ PARSED_BYTES = 16 * 1024
 READS_AT_ONCE = 32
 """After this many chunks and events, others are served: awaiting what has arrived lets nobody run."""
 
-_USUAL_HEADERS = {"Content-Type": JSON, "Accept": f"{JSON}, {EVENT_STREAM}", VERSION_HEADER: MODERN_VERSION}
-
 
 def is_event_stream(reply: ClientResponse) -> bool:
     return reply.headers.get("Content-Type", "").lower().startswith(EVENT_STREAM)
 
 
 def arrived_body(reply: ClientResponse, limit: int) -> bytes | None:
-    """The body of a small JSON reply that has arrived whole, as most do. Others need a `ReplyReader`."""
+    """The body of a small JSON reply that has arrived whole, as most do. `ReplyReader` adds 5% to a call."""
     content = reply.content
     if (
         not content.is_eof()
@@ -70,35 +67,16 @@ def arrived_body(reply: ClientResponse, limit: int) -> bytes | None:
 class ReplyReader:
     """Iterates over the events of a reply. A body that is no stream counts as one `message` event.
 
-    A message past `limit` bytes raises `TooLarge`. `silence` is paused while the caller handles an event,
-    and `count` is told the size of each chunk. An async generator would cost a task to close it early.
+    A message past `limit` bytes raises `TooLarge`. `silence` is paused while the caller handles an event.
+    An async generator would cost a task to close it early.
     """
 
-    __slots__ = (
-        "_account",
-        "_content",
-        "_count",
-        "_events",
-        "_held_before",
-        "_limit",
-        "_parser",
-        "_reads",
-        "_silence",
-        "_size",
-    )
-
     def __init__(
-        self,
-        reply: ClientResponse,
-        limit: int,
-        silence: SilenceLimit | None = None,
-        count: Callable[[int], None] | None = None,
-        account: Account = UNCOUNTED,
+        self, reply: ClientResponse, limit: int, silence: SilenceLimit | None, account: Account
     ) -> None:
         self._content = reply.content
         self._limit = limit
         self._silence = silence
-        self._count = count
         self._account = account
         self._size = 0
         """How much has come of the message that a stream is bringing."""
@@ -123,7 +101,10 @@ class ReplyReader:
             await self._give_way()
             if self._parser is None or not (chunk := await self._content.read(PARSED_BYTES)):
                 raise StopAsyncIteration
-            self._events = self._events_in(chunk, self._parser)
+            try:
+                self._events = self._parser.feed(chunk)[::-1]
+            except sse.EventTooLarge:
+                raise TooLarge(self._limit) from None
             self._size += len(chunk)
             if self._size >= SMALL_BYTES:
                 await self._make_room(self._size)
@@ -137,8 +118,6 @@ class ReplyReader:
     async def _read_body(self) -> bytes:
         chunks, size = [], 0
         while chunk := await self._content.readany():
-            if self._count:
-                self._count(len(chunk))
             chunks.append(chunk)
             if (size := size + len(chunk)) > self._limit:
                 raise TooLarge(self._limit)
@@ -179,14 +158,6 @@ class ReplyReader:
             self._account.hold().shrink(self._held_before)
         self._size, self._held_before = 0, None
 
-    def _events_in(self, chunk: bytes, parser: sse.Parser) -> list[sse.Event]:
-        if self._count:
-            self._count(len(chunk))
-        try:
-            return parser.feed(chunk)[::-1]
-        except sse.EventTooLarge:
-            raise TooLarge(self._limit) from None
-
 
 class HttpUpstream:
     """Sends each request to a modern server as one POST."""
@@ -208,7 +179,7 @@ class HttpUpstream:
             if (body := arrived_body(reply, self._limit)) is not None:
                 return await _response_in(reply, id, body)
             with self.connection.reading(reply):
-                events = ReplyReader(reply, self._limit, silence, account=request.caller.account)
+                events = ReplyReader(reply, self._limit, silence, request.caller.account)
                 if is_event_stream(reply):
                     return await _follow_stream(events, reply, id, request, notify, silence)
                 return await _response_in(reply, id, (await anext(events)).data)
@@ -218,16 +189,14 @@ class HttpUpstream:
 
     def _headers(self, request: Request) -> dict[str, str]:
         headers = self.connection.headers_for(request.caller)
-        headers |= _USUAL_HEADERS
-        if request.meta.get(PROTOCOL_VERSION) != RAW_VERSION:
-            version = field(request.meta, PROTOCOL_VERSION, str)
-            headers[VERSION_HEADER] = encode_value(version or MODERN_VERSION)
-        if key := NAMED_BY.get(request.method):
-            headers[METHOD_HEADER] = request.method  # A known method needs no encoding.
-            if (name := field(request.params, key, str)) is not None:
-                headers[NAME_HEADER] = encode_value(name)
-        else:
-            headers[METHOD_HEADER] = encode_value(request.method)
+        headers |= {
+            "Content-Type": JSON,
+            "Accept": f"{JSON}, {EVENT_STREAM}",
+            VERSION_HEADER: encode_value(field(request.meta, PROTOCOL_VERSION, str) or MODERN_VERSION),
+            METHOD_HEADER: encode_value(request.method),
+        }
+        if (key := NAMED_BY.get(request.method)) and (name := field(request.params, key, str)) is not None:
+            headers[NAME_HEADER] = encode_value(name)
         if request.param_headers:
             headers.update(request.param_headers)
         add_trace_headers(headers, request.meta)
@@ -267,10 +236,9 @@ async def _follow_stream(
                 or "a stream that held something other than JSON-RPC, and no response"
             )
             continue
-        if is_response_to(message, id):
-            message = without_secrets(message)
-            return Response(message.result, message.error, reply.status)
-        item = read_incoming(request, message) if message.method is not None else None
+        if message.method is None and not is_response_to(message, id):
+            continue
+        item = read_incoming(request, without_secrets(message))
         if isinstance(item, Response):
             return Response(item.result, item.error, reply.status)
         if item:

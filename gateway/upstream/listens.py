@@ -1,8 +1,9 @@
 """Change notifications for any number of watchers, over streams shared within one authorization context.
 
-An update may name a sub-resource, and does not say which subscribed URI it is for. So each URI has a stream
-of its own, up to `limits.listen_streams`. Further URIs share one stream, whose updates are routed by prefix.
-That is reopened when a URI joins, and its watchers are then told to catch up, as after any break.
+An update may name a sub-resource, and does not say which subscribed URI it is for (2026-07-28,
+basic/patterns/subscriptions). So each URI has a stream of its own, up to `limits.listen_streams`. Further
+URIs share one stream, whose updates are routed by prefix. That is reopened when a URI joins, and its
+watchers are then told to catch up, as after any break.
 """
 
 import asyncio
@@ -11,7 +12,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, suppress
-from typing import Protocol
 from weakref import WeakValueDictionary
 
 import msgspec
@@ -68,33 +68,19 @@ class ListenFilter(Struct, omit_defaults=True):
     resourceSubscriptions: list[str] | None = None
 
 
-class StreamOwner(Protocol):
-    """What a stream needs of the group that opened it."""
-
-    patience: float
-    """Seconds to wait for an acknowledgment."""
-
-    async def listen(self, wanted: ListenFilter, notify: Notify) -> Response: ...
-
-    def settled(self, stream: "ListenStream") -> None:
-        """The stream was acknowledged, or it failed."""
-
-    def heard(self, stream: "ListenStream", notification: Notification) -> None: ...
-
-
 class ListenStream:
     """Keeps one listen open, reopening it after a back-off, until its task is cancelled."""
 
-    def __init__(self, owner: StreamOwner, wanted: ListenFilter, tasks: BackgroundTasks) -> None:
+    def __init__(self, group: "ListenGroup", wanted: ListenFilter) -> None:
         self.wanted = wanted
         self.accepted = ListenFilter()
         self.live = False
         self.failure: ListenFailure | None = None
         self.tried = asyncio.Event()
         """Set once the current attempt has been acknowledged or has failed."""
-        self._owner = owner
+        self._group = group
         self._hurry = asyncio.Event()
-        self.task = tasks.spawn(self._run())
+        self.task = group.tasks.spawn(self._run())
 
     def hurry(self) -> None:
         """Cut a back-off short, because a subscriber is waiting."""
@@ -116,7 +102,7 @@ class ListenStream:
             self.live = False
             self._hurry.clear()
             self.tried.set()
-            self._owner.settled(self)
+            self._group.settled(self)
             await is_set_within(self._hurry, pause_after(failures, self.failure))
 
     async def _attempt(self) -> ListenFailure:
@@ -124,18 +110,18 @@ class ListenStream:
             if notification.method == ACKNOWLEDGED and not self.live:
                 self._accept(notification.params)
                 unacknowledged.reschedule(None)
-                self._owner.settled(self)
+                self._group.settled(self)
             elif self.live:
                 with suppress(RpcError):
                     params, meta = split_meta(notification.params)
                     meta.pop(SUBSCRIPTION_ID, None)
-                    self._owner.heard(self, Notification(notification.method, with_meta(params, meta)))
+                    self._group.heard(self, Notification(notification.method, with_meta(params, meta)))
 
         try:
-            async with asyncio.timeout(self._owner.patience) as unacknowledged:
-                response = await self._owner.listen(self.wanted, notify)
+            async with asyncio.timeout(self._group.patience) as unacknowledged:
+                response = await self._group.listen(self.wanted, notify)
         except TimeoutError:
-            return NotSent(f"The server did not acknowledge a listen within {self._owner.patience:g} s")
+            return NotSent(f"The server did not acknowledge a listen within {self._group.patience:g} s")
         except (RpcError, UpstreamFault) as failure:
             return failure
         if response.error is None:
@@ -178,13 +164,14 @@ class ListenGroup:
     ) -> None:
         self.topics: dict[Subject, Topic] = {}
         self.patience = min(limits.server_seconds, ACKNOWLEDGE_SECONDS)
+        """Seconds to wait for an acknowledgment."""
         self.refusals = asyncio.Event()
         """Wakes its waiters each time that the server answers a listen with 401."""
         self._uri_lengths: Counter[int] = Counter()
         self._server = server
         self._invalidate = invalidate
         self._limit = limits.listen_streams
-        self._tasks = tasks
+        self.tasks = tasks
         self._served: dict[ListenStream, set[Topic]] = {}
         """The topics that each stream speaks for."""
         self._overflow: dict[Topic, None] = {}
@@ -225,6 +212,7 @@ class ListenGroup:
         return await self._server.send(request, notify)
 
     def settled(self, stream: ListenStream) -> None:
+        """The stream was acknowledged, or it failed."""
         if isinstance(stream.failure, Challenge) and stream.failure.status == 401:
             self.refusals.set()
             self.refusals.clear()
@@ -258,7 +246,7 @@ class ListenGroup:
     def _place(self, topic: Topic) -> None:
         if not isinstance(topic.subject, str):
             kinds = msgspec.convert(dict.fromkeys(topic.subject, True), ListenFilter)
-            self._assign(topic, ListenStream(self, kinds, self._tasks))
+            self._assign(topic, ListenStream(self, kinds))
             return
         self._uri_lengths[len(topic.subject)] += 1
         if self._uri_lengths.total() - len(self._overflow) <= self._limit:
@@ -266,11 +254,11 @@ class ListenGroup:
         else:
             self._overflow[topic] = None
             self._has_newcomers.set()
-            self._sharing = self._sharing or self._tasks.spawn(self._keep_sharing())
+            self._sharing = self._sharing or self.tasks.spawn(self._keep_sharing())
 
     def _open(self, topics: list[Topic]) -> ListenStream:
         uris = [str(topic.subject) for topic in topics]
-        return ListenStream(self, ListenFilter(resourceSubscriptions=uris), self._tasks)
+        return ListenStream(self, ListenFilter(resourceSubscriptions=uris))
 
     def _assign(self, topic: Topic, stream: ListenStream | None) -> None:
         """Move a topic to that stream, or to none. A stream closes when its last topic leaves."""

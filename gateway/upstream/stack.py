@@ -6,12 +6,10 @@ from gateway.settings.models import Limits
 from gateway.upstream.cache import RESOURCE_LISTS, ResultCache
 from gateway.upstream.catalog import ToolCatalog
 from gateway.upstream.listens import SharedListens
-from gateway.upstream.param_check import send_checked
 from gateway.upstream.retry import Retry
 from gateway.upstream.seam import Caller, Notify, Request, Sending, Upstream
 
 _OUTDATES = {
-    LIST_CHANGES["toolsListChanged"]: ("tools/list",),
     LIST_CHANGES["promptsListChanged"]: ("prompts/list",),
     LIST_CHANGES["resourcesListChanged"]: RESOURCE_LISTS,
     # An update may name a part of what was read, so it outdates every read.
@@ -24,17 +22,14 @@ class Stack:
 
     def __init__(self, server: Upstream, limits: Limits, verified: bool, mirrors_params: bool) -> None:
         self._retry = Retry(server, limits)
-        self._cache = ResultCache(self._retry, limits, verified, mirrors_params)
+        self._cache = ResultCache(self._retry, limits, verified)
         self.proofs = self._cache.proofs
         self.catalog = ToolCatalog(self._cache, self._retry, limits.list_pages, mirrors_params)
         self.listens = SharedListens(self, self._invalidate, limits)
-        self._checks_params = not mirrors_params
 
     def send(self, request: Request, notify: Notify) -> Sending:
         if request.method == LISTEN:
             notify = self._invalidating(request.caller, notify)
-        elif self._checks_params and request.param_headers is not None and request.method == "tools/call":
-            return send_checked(self.catalog, request, notify)
         return self.catalog.send(request, notify)
 
     def stop_retrying(self) -> None:
@@ -55,4 +50,6 @@ class Stack:
         return invalidate_first
 
     def _invalidate(self, caller: Caller, change: str) -> None:
+        if change == LIST_CHANGES["toolsListChanged"]:
+            self.catalog.invalidate(caller)
         self._cache.invalidate(caller, _OUTDATES.get(change, ()))

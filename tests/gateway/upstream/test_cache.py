@@ -24,10 +24,9 @@ def fetches(server):
     return fetches
 
 
-async def test_hits_share_one_response_whose_lifetime_is_reduced(server, stacked, fetches):
+async def test_a_hit_has_its_lifetime_reduced(server, stacked, fetches):
     stack = stacked()
     first, hit = await start(stack, "tools/list"), await start(stack, "tools/list")
-    assert await start(stack, "tools/list") is hit
     assert 500_000 < plain(hit.result)["ttlMs"] < 600_000 == plain(first.result)["ttlMs"]
     assert len(server.exchanges) == 1
 

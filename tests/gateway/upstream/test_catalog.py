@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from gateway.protocol.envelope import LISTEN
-from gateway.upstream import catalog, tool_index
+from gateway.upstream import catalog
 from gateway.upstream.seam import Caller, NotSent
 from tests.gateway.upstream.calls import ALICE, ANYONE, BOB, META, plain, start
 from tests.support.scripted import tool
@@ -217,7 +217,7 @@ async def test_an_integer_that_no_header_may_hold_is_refused_unsent(server, stac
 
 @pytest.mark.parametrize(("limit", "value"), [("INDEX_CONTEXTS", 3), ("INDEX_BYTES", 400)])
 async def test_the_index_forgets_the_longest_unused(server, stacked, monkeypatch, limit, value):
-    monkeypatch.setattr(tool_index, limit, value)
+    monkeypatch.setattr(catalog, limit, value)
     server.answers["tools/list"] = lambda exchange: exchange.result(tools=[sql(f"H{exchange.id}")])
     stack = stacked()
     for credential in "abcdefghha":
