@@ -7,7 +7,7 @@ import zlib
 from aiohttp import web
 
 from gateway.front.connections import connection_of
-from gateway.front.http import Refusal
+from gateway.front.http import RETRY_SOON, Refusal, too_many_connections
 from gateway.protocol.errors import INTERNAL_ERROR
 from gateway.protocol.headers import JSON
 from gateway.protocol.reading import Malformed, ends, too_large
@@ -39,9 +39,7 @@ async def read_body(request: web.Request, limits: Limits, skim: bool = False) ->
         raise _too_large(body, limit, skim)
     connection = connection_of(request)
     if connection.is_past_limit and not (_is_answer(body) or _CANCELLATION.search(body)):
-        raise Refusal(
-            503, connection.all_open.refusal, {"Retry-After": "1", "Connection": "close"}, remedy="limit"
-        )
+        raise too_many_connections(connection.all_open)
     if len(body) >= SMALL_BYTES:
         hold = connection.account.hold()
         # An inflated body must not wait uncounted: it can be a thousand times what its connection buffers.
@@ -96,11 +94,9 @@ def _is_answer(body: bytes) -> bool:
 def _no_room(request: web.Request, kept: bytes, skim: bool) -> Malformed | Refusal:
     reason = f"{connection_of(request).account.budget.refusal}; this message was not taken"
     problem = Malformed(INTERNAL_ERROR, reason, remedy="limit").within(kept)
-    return (
-        problem
-        if skim and problem.is_addressed
-        else Refusal(503, reason, {"Retry-After": "1"}, problem.id, remedy="limit")
-    )
+    if skim and problem.is_addressed:
+        return problem
+    return Refusal(503, reason, RETRY_SOON, problem.id, remedy="limit")
 
 
 def _inflate(body: bytes, coding: str, limit: int) -> bytes:
@@ -117,8 +113,6 @@ def _inflate(body: bytes, coding: str, limit: int) -> bytes:
 
 def _too_large(body: bytes, limit: int, skim: bool) -> Malformed | Refusal:
     problem = too_large(body, limit)
-    return (
-        problem
-        if skim and problem.is_addressed
-        else Refusal(413, str(problem), id=problem.id, remedy="limit")
-    )
+    if skim and problem.is_addressed:
+        return problem
+    return Refusal(413, str(problem), id=problem.id, remedy="limit")

@@ -9,17 +9,26 @@ import selectors
 import ssl
 import sys
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, Protocol, cast
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.typedefs import Handler
 
 from gateway.aiohttp_internals import HeadWatcher, Shortcut, put_before_router
 from gateway.quota import UNCOUNTED, Account, Hold, Quota, ceiling, described
 from gateway.settings.models import Address, CannotRun, Limits
 
+BACKLOG = 4096
+IDLE_SECONDS = 900
+"""How long an idle connection stays open: longer than at a load balancer, which would reuse a closed one."""
+CLOSE_SECONDS = 0.2
+LAST_ACCEPT_MILLISECONDS = 200
+DESCRIPTORS = 1 << 20
+MACOS_DESCRIPTORS = 10240
+HEADER_BYTES = 32 * 1024
 HEAD_BYTES = 128 * 1024
 """The limit on all of a request's headers together. aiohttp bounds only each one, and their number."""
 NEXT_PIECE_SECONDS = 1
@@ -55,10 +64,6 @@ class OpenConnections:
     def limit(self) -> int:
         """`limits.connections`. Its default leaves descriptors over for servers, the store and files."""
         return self.limits().connections or self._descriptors * 3 // 4
-
-    @property
-    def refusal(self) -> str:
-        return f"Too many connections: limits.connections ({self.limit})"
 
     @property
     def used(self) -> float:
@@ -159,8 +164,7 @@ class HttpConnection(HeadWatcher):
         self._count_head(size)
 
     def head_ended(self, size: int, is_queued: bool) -> None:
-        if self._deadline:
-            self._stop_expecting()
+        self._stop_expecting()
         if is_queued:  # Requests that wait behind another are all held at once.
             self._count_head(size)
         else:
@@ -217,16 +221,6 @@ def cut_off(transport: asyncio.Transport | None, account: Account, why: str = _T
         transport.abort()
 
 
-BACKLOG = 4096
-HEADER_BYTES = 32 * 1024
-IDLE_SECONDS = 900
-"""How long an idle connection stays open: longer than at a load balancer, which would reuse a closed one."""
-CLOSE_SECONDS = 0.2
-LAST_ACCEPT_MILLISECONDS = 200
-DESCRIPTORS = 1 << 20
-MACOS_DESCRIPTORS = 10240
-
-
 def _redact(record: logging.LogRecord) -> bool:
     """A log filter. aiohttp's parser errors quote the offending line, which may hold a token."""
     problem = record.exc_info[1] if record.exc_info else None
@@ -270,13 +264,20 @@ class HttpListener:
         await self._runner.cleanup()
 
 
+def to_router(router: Handler, request: web.Request) -> Awaitable[web.StreamResponse]:
+    # aiohttp's own refusal quotes the value, and fails on one that is not UTF-8.
+    if request.headers.get("Expect", "100-continue").lower() != "100-continue":
+        raise web.HTTPExpectationFailed(text="Expect takes only 100-continue\n")
+    return router(request)
+
+
 async def listen(
     app: web.Application,
     address: Address,
     setting: str,
     tls: ssl.SSLContext | None,
     reuse_port: bool = False,
-    shortcut: Shortcut | None = None,
+    shortcut: Shortcut = to_router,
     connections: OpenConnections | None = None,
 ) -> HttpListener:
     """Serve `app`. `setting` names the flag that chose `address`, for the error if it cannot be bound."""
@@ -284,8 +285,7 @@ async def listen(
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=CLOSE_SECONDS)
     await runner.setup()
     assert runner.server
-    if shortcut:
-        put_before_router(runner.server, shortcut)
+    put_before_router(runner.server, shortcut)
     loop = asyncio.get_running_loop()
     connect = partial(
         HttpConnection,

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import NamedTuple
 
+from aiohttp import web
 from msgspec.structs import replace
 
 from gateway.background import BackgroundTasks, is_set_within
@@ -20,6 +21,10 @@ from gateway.quota import Account, Budget, RateLimit
 from gateway.settings.models import CannotRun, Http, Settings, naming_mount, read_secret
 from gateway.upstream.seam import Caller
 
+EndStream = Callable[[], object]
+
+REMEMBERED_ACCOUNTS = 4096
+
 
 class ProtectedResource(NamedTuple):
     """One mount as OAuth sees it (RFC 9728): who gets in, and where the others can get a token."""
@@ -27,12 +32,10 @@ class ProtectedResource(NamedTuple):
     gate: Gate
     discovery: Discovery
 
-    def challenge(self, header: str | None, base_url: str, path: str) -> str:
-        """The `WWW-Authenticate` of a refusal, which leads to the metadata of the resource at `path`.
-
-        A 401 must carry a challenge (RFC 9110, 15.5.2), even if the server's did not.
-        """
-        return self.discovery.challenge(header or "Bearer", base_url + RESOURCE_METADATA + path)
+    def add_challenge(self, refusal: web.Response, base_url: str, path: str) -> None:
+        """Make a refusal's `WWW-Authenticate` lead to the metadata of the resource at `path`."""
+        header, url = refusal.headers.get("WWW-Authenticate", "Bearer"), base_url + RESOURCE_METADATA + path
+        refusal.headers["WWW-Authenticate"] = self.discovery.challenge(header, url)
 
 
 class Entrance:
@@ -41,7 +44,7 @@ class Entrance:
     def __init__(self, settings: Settings, previous: "Entrance | None" = None) -> None:
         self.settings = settings
         self.sites = Sites(settings)
-        self.tls = tls_context(settings.http)
+        self.tls = _load_certificate(settings.http)
         if previous and (self.tls is None) != (previous.tls is None):
             raise CannotRun("Turning TLS on or off (http.tls_cert_file) needs a restart")
         self.made_task_keys: TaskKeys = previous.made_task_keys if previous else TaskKeys()
@@ -68,8 +71,8 @@ def fixed_entrance(settings: Settings) -> CurrentEntrance:
     return lambda: entrance
 
 
-def tls_context(http: Http) -> ssl.SSLContext | None:
-    """The listeners' certificate and key, loaded. None if the settings ask for plain HTTP."""
+def _load_certificate(http: Http) -> ssl.SSLContext | None:
+    """None if the settings ask for plain HTTP."""
     if http.tls_cert_file is None:
         if http.tls_key_file is not None:
             raise CannotRun("http.tls_key_file needs http.tls_cert_file")
@@ -88,19 +91,16 @@ def tls_context(http: Http) -> ssl.SSLContext | None:
     return context
 
 
-def renewing(current: Callable[[], ssl.SSLContext | None]) -> ssl.SSLContext | None:
-    """A context for a listener, whose new connections get the certificate of `current()`."""
+def renewing_tls(entrance: CurrentEntrance) -> ssl.SSLContext | None:
+    """A context for a listener, whose new connections get the certificate that is in force."""
 
     def switch(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
-        if newest := current():
+        if newest := entrance().tls:
             connection.context = newest
 
-    if first := current():
+    if first := entrance().tls:
         first.sni_callback = switch
     return first
-
-
-REMEMBERED_ACCOUNTS = 4096
 
 
 class Accounts:
@@ -127,9 +127,6 @@ class Accounts:
         """The budget's size. One message must always fit, and it is held twice: as read, and as written."""
         limits = self._entrance().settings.limits
         return max(limits.buffer_bytes, 2 * limits.message_bytes)
-
-
-EndStream = Callable[[], object]
 
 
 class Admissions:

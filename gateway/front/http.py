@@ -8,16 +8,20 @@ from aiohttp import web
 from aiohttp.abc import AbstractStreamWriter
 
 from gateway.aiohttp_internals import HeadFirstResponse, HeadWithBodyResponse, is_writing_paused
-from gateway.front.connections import connection_of, cut_off
+from gateway.front.connections import OpenConnections, connection_of, cut_off
+from gateway.front.failures import explain, response_for
 from gateway.protocol.errors import INVALID_REQUEST, error
 from gateway.protocol.faults import Cause, Fault, Remedy
 from gateway.protocol.headers import EVENT_STREAM, JSON
 from gateway.protocol.jsonrpc import Id, encode_response
+from gateway.protocol.reading import Malformed
 from gateway.quota import SMALL_BYTES
 from gateway.telemetry.causes import Failure
 from gateway.upstream.seam import Caller, Challenge
 
 Endpoint = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
+
+RETRY_SOON = {"Retry-After": "1"}
 
 _BUFFERED_BYTES = 1 << 15
 """A write that leaves less than this pending on a connection does not wait for its reader."""
@@ -41,6 +45,11 @@ class RefusalResponse(web.Response):
         super().__init__(body=encode_response(id, failure), status=status, headers=headers, content_type=JSON)
         self.cause: Cause | None = failure.cause
 
+    @property
+    def needs_challenge(self) -> bool:
+        """A 401 must carry a challenge (RFC 9110, 15.5.2), even if the server's did not."""
+        return self.status == 401 or "WWW-Authenticate" in self.headers
+
 
 class Refusal(Fault):
     """Raised to answer with a real HTTP status, and a JSON-RPC error that says why."""
@@ -63,6 +72,27 @@ class Refusal(Fault):
     def response(self, id: Id | None = None) -> RefusalResponse:
         failure = Failure(error=error(INVALID_REQUEST, str(self)), cause=self.cause)
         return RefusalResponse(self.id if id is None else id, failure, self.status, self.headers)
+
+
+def refusal_for(problem: Exception) -> RefusalResponse:
+    """A real HTTP status, for a failure that cannot be the answer to a request."""
+    match problem:
+        case Refusal():
+            return problem.response()
+        case Malformed():
+            return RefusalResponse(problem.id, response_for(problem), 400)
+        case Challenge():
+            headers = {"WWW-Authenticate": problem.header} if problem.header else None
+            response = Refusal(problem.status, str(problem), headers).response()
+            response.cause = None if problem.is_reported else problem.cause
+            return response
+    cause = explain(problem)[0].cause
+    return Refusal(503, cause.words, RETRY_SOON, remedy=cause.remedy, quoted=cause.quoted).response()
+
+
+def too_many_connections(all_open: OpenConnections) -> Refusal:
+    reason = f"Too many connections: limits.connections ({all_open.limit})"
+    return Refusal(503, reason, RETRY_SOON, remedy="limit")
 
 
 def bearer_refusal(problem: str | None, message: str, scopes: Sequence[str] = ()) -> Refusal:
@@ -110,10 +140,6 @@ async def _write_in_time(
     return True
 
 
-def json_response(body: bytes, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
-    return web.Response(body=body, status=status, headers=headers, content_type=JSON)
-
-
 def whole_response(
     body: bytes, content_type: str, status: int, headers: Mapping[str, str] | None, seconds: float
 ) -> web.Response:
@@ -122,13 +148,6 @@ def whole_response(
         return web.Response(body=body, status=status, headers=headers, content_type=content_type)
     response = _TimedResponse(body=body, status=status, headers=headers, content_type=content_type)
     response.seconds = seconds
-    return response
-
-
-def challenge_response(challenge: Challenge, id: Id | None = None) -> RefusalResponse:
-    headers = {"WWW-Authenticate": challenge.header} if challenge.header else None
-    response = Refusal(challenge.status, str(challenge), headers).response(id)
-    response.cause = None if challenge.is_reported else challenge.cause
     return response
 
 

@@ -1,7 +1,7 @@
 """The HTTP servers for clients and for operators. Every MCP route is behind the gate."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from functools import cached_property
 
 from aiohttp import web
@@ -10,27 +10,32 @@ from yarl import URL
 
 from gateway.front.auth.discovery import Discovery
 from gateway.front.auth.documents import RESOURCE_METADATA, SERVER_METADATA, Unavailable
-from gateway.front.auth.sites import MCP_PATH, SSE_PATH, Sites, is_loopback, public_base
+from gateway.front.auth.sites import MCP_PATH, SSE_PATH, is_loopback, public_base
 from gateway.front.connections import (
-    HttpConnection,
     HttpListener,
     OpenConnections,
+    connection_of,
     listen,
     raise_descriptor_limit,
+    to_router,
 )
-from gateway.front.entrance import Accounts, Admissions, CurrentEntrance, ProtectedResource, renewing
-from gateway.front.failures import response_for
-from gateway.front.http import Endpoint, Refusal, RefusalResponse, challenge_response
+from gateway.front.entrance import Accounts, Admissions, CurrentEntrance, ProtectedResource, renewing_tls
+from gateway.front.failures import EXPECTED_FAILURES
+from gateway.front.http import Endpoint, Refusal, RefusalResponse, refusal_for, too_many_connections
 from gateway.protocol.faults import Cause
 from gateway.protocol.headers import SESSION_HEADER, VERSION_HEADER
-from gateway.protocol.reading import Malformed
 from gateway.settings.models import Address, Settings
 from gateway.telemetry.refusals import http_refusal
 from gateway.telemetry.report import RefusalObserver
-from gateway.upstream.seam import Caller, Challenge
+from gateway.upstream.seam import Caller
 
 log = logging.getLogger("eragate")
 
+PREFLIGHT_SECONDS = 7200
+
+_EXPOSED_HEADERS = f"{SESSION_HEADER}, {VERSION_HEADER}, WWW-Authenticate, Retry-After"
+_ALLOWED_ORIGIN = web.RequestKey("allowed_origin", str)
+"""The origin that may read whatever answers a request, a stream or an error too."""
 
 _Place = tuple[dict[str, Endpoint], ProtectedResource]
 """Where a path leads: the endpoints by HTTP method, and the mount's gate and discovery."""
@@ -73,7 +78,7 @@ class Front:
         self._endpoints.setdefault(path.rstrip("/"), {})[method] = endpoint
 
     def add_pages(self, routes: list[web.RouteDef]) -> None:
-        self._pages += host_checked(routes, lambda: self.entrance().sites)
+        self._pages += [_host_checked(route, self.entrance) for route in routes]
 
     async def start(self) -> Address:
         app = web.Application()
@@ -84,7 +89,7 @@ class Front:
         for document in (RESOURCE_METADATA, SERVER_METADATA):
             app.router.add_route("*", document + "{path:(/.*)?}", self._well_known)
         app.router.add_route("*", "/{path:.*}", self._route)
-        settings, tls = self.entrance().settings, renewing(lambda: self.entrance().tls)
+        settings, tls = self.entrance().settings, renewing_tls(self.entrance)
         self._listener = await listen(
             app, settings.listen, "listen", tls, settings.workers > 1, self._enter, self.connections
         )
@@ -106,16 +111,10 @@ class Front:
 
     def _enter(self, router: Handler, request: web.Request) -> Awaitable[web.StreamResponse]:
         """Sees every request first. A usual one skips aiohttp's router and `_finish_headers`, for speed."""
-        headers = request.headers
-        if "Expect" in headers:
-            # aiohttp's own refusal quotes the value, and fails on one that is not UTF-8.
-            if headers["Expect"].lower() != "100-continue":
-                raise web.HTTPExpectationFailed(text="Expect takes only 100-continue\n")
-        elif (
-            self._accepting and "Origin" not in headers and (place := self._locate(request.rel_url.path_safe))
-        ):
+        is_usual = self._accepting and "Origin" not in request.headers and "Expect" not in request.headers
+        if is_usual and (place := self._locate(request.rel_url.path_safe)):
             return self._dispatch(place, request)
-        return router(request)
+        return to_router(router, request)
 
     def _locate(self, path: str) -> _Place | None:
         """Where a path leads. A final slash is ignored: on a redirect, clients drop the body or the token."""
@@ -139,55 +138,50 @@ class Front:
         self.refused(http_refusal(cause, status, request.method, path, request.headers, request.remote))
 
     async def _dispatch(self, place: _Place, request: web.Request) -> web.StreamResponse:
-        headers, method = request.headers, request.method
+        headers, method, connection = request.headers, request.method, connection_of(request)
         endpoints, resource = place
         gate = resource.gate
         self.posts_begun += method == "POST"
         try:
             if origin := headers.get("Origin"):
                 gate.sites.check_origin(origin)
-                _allow_origin(request, origin)
+                request[_ALLOWED_ORIGIN] = origin
             gate.sites.host(headers, request.remote)
-            if endpoint := endpoints.get(method):
-                caller = self.accounts.attach(await gate.identify(headers), request.remote)
-                connection: HttpConnection = request.protocol  # type: ignore[assignment]
-                if connection.account is not caller.account and not connection.claim(caller.account, method):
-                    response = _too_many(connection)
-                else:
-                    response = await endpoint(request, caller)
-                if type(response) is RefusalResponse:
-                    self._note_refusal(request, response.status, response.cause)
-                if not self._accepting and not response.prepared:
-                    _end_connection(response)
-                return response
-            methods = ", ".join([*endpoints, "OPTIONS"])
-            if method == "OPTIONS":
-                return _preflight(request, methods)
-            raise Refusal(405, f"This path takes {methods}", {"Allow": methods}, remedy="client_url")
-        except Malformed as problem:
-            response = RefusalResponse(problem.id, response_for(problem), 400)
-        except Refusal as refusal:
-            response = refusal.response()
-        except Challenge as challenge:
-            response = challenge_response(challenge)
+            if method not in endpoints:
+                methods = ", ".join([*endpoints, "OPTIONS"])
+                if method == "OPTIONS":
+                    return _preflight(request, methods)
+                raise Refusal(405, f"This path takes {methods}", {"Allow": methods}, remedy="client_url")
+            caller = self.accounts.attach(await gate.identify(headers), request.remote)
+            if not connection.claim(caller.account, method):
+                raise too_many_connections(connection.all_open)
+            response = await endpoints[method](request, caller)
+            if type(response) is RefusalResponse:
+                self._note_refusal(request, response.status, response.cause)
+        except (Refusal, *EXPECTED_FAILURES) as problem:
+            response = refusal_for(problem)
+            self._note_refusal(request, response.status, response.cause)
+            if response.needs_challenge:
+                base_url = gate.sites.base_url(headers, request.remote)
+                resource.add_challenge(response, base_url, _resource_of(request.rel_url.path_safe))
+            if connection.is_past_limit:
+                _end_connection(response)
         finally:
             self.posts_ended += method == "POST"
-        self._note_refusal(request, response.status, response.cause)
-        if response.status == 401 or "WWW-Authenticate" in response.headers:
-            response.headers["WWW-Authenticate"] = resource.challenge(
-                response.headers.get("WWW-Authenticate"),
-                gate.sites.base_url(headers, request.remote),
-                _resource_of(request.rel_url.path_safe),
-            )
+        if not self._accepting and not response.prepared:
+            _end_connection(response)
         return response
 
     async def _finish_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        _add_cors_headers(request, response)
+        if "Origin" in request.headers and (origin := request.get(_ALLOWED_ORIGIN)):
+            response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers["Access-Control-Expose-Headers"] = _EXPOSED_HEADERS
+            response.headers.add("Vary", "Origin")
         if not self._accepting:
             _end_connection(response)
 
     async def _well_known(self, request: web.Request) -> web.StreamResponse:
-        _allow_origin(request, "*")
+        request[_ALLOWED_ORIGIN] = "*"
         if request.method == "OPTIONS":
             return _preflight(request, "GET, OPTIONS")
         try:
@@ -232,12 +226,6 @@ def _resource_of(path: str) -> str:
     return prefix + (MCP_PATH if f"/{last}" == MCP_PATH else SSE_PATH)
 
 
-def _too_many(connection: HttpConnection) -> web.StreamResponse:
-    response = Refusal(503, connection.all_open.refusal, {"Retry-After": "1"}, remedy="limit").response()
-    _end_connection(response)
-    return response
-
-
 def _end_connection(response: web.StreamResponse) -> None:
     response.force_close()
     response.headers["Connection"] = "close"
@@ -259,17 +247,6 @@ def warn_if_exposed(address: Address, settings: Settings) -> None:
     log.warning("%s is open to other machines: %s%s", address, who, clear)
 
 
-PREFLIGHT_SECONDS = 7200
-
-_EXPOSED_HEADERS = f"{SESSION_HEADER}, {VERSION_HEADER}, WWW-Authenticate, Retry-After"
-_ALLOWED_ORIGIN = web.RequestKey("allowed_origin", str)
-
-
-def _allow_origin(request: web.Request, origin: str) -> None:
-    """Whatever answers this request, a stream or an error too, may be read by `origin`."""
-    request[_ALLOWED_ORIGIN] = origin
-
-
 def _preflight(request: web.Request, methods: str) -> web.Response:
     headers = {
         "Allow": methods,
@@ -282,41 +259,26 @@ def _preflight(request: web.Request, methods: str) -> web.Response:
     return web.Response(status=204, headers=headers)
 
 
-def _add_cors_headers(request: web.Request, response: web.StreamResponse) -> None:
-    if "Origin" in request.headers and (origin := request.get(_ALLOWED_ORIGIN)):
-        response.headers["Access-Control-Allow-Origin"] = origin
-        response.headers["Access-Control-Expose-Headers"] = _EXPOSED_HEADERS
-        response.headers.add("Vary", "Origin")
+def _host_checked(route: web.RouteDef, entrance: CurrentEntrance) -> web.RouteDef:
+    """A route for browsers or operators, which takes no bearer token."""
 
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            entrance().sites.host(request.headers, request.remote)
+        except Refusal as refusal:
+            return web.Response(status=refusal.status, text=f"{refusal}\n")
+        return await route.handler(request)
 
-def host_checked(routes: Iterable[web.RouteDef], sites: Callable[[], Sites]) -> list[web.RouteDef]:
-    def guard(route: web.RouteDef) -> web.RouteDef:
-        async def handle(request: web.Request) -> web.StreamResponse:
-            try:
-                sites().host(request.headers, request.remote)
-            except Refusal as refusal:
-                return web.Response(status=refusal.status, text=f"{refusal}\n")
-            return await route.handler(request)
-
-        return web.RouteDef(route.method, route.path, handle, route.kwargs)
-
-    return [guard(route) for route in routes]
+    return web.RouteDef(route.method, route.path, handle, route.kwargs)
 
 
 async def serve_admin(
     address: Address, routes: list[web.RouteDef], entrance: CurrentEntrance
 ) -> HttpListener:
+    """The operator's listener: the status page and the metrics."""
     app = web.Application()
-    app.add_routes(host_checked(routes, lambda: entrance().sites))
-    tls = renewing(lambda: entrance().tls)
-    listener = await listen(app, address, "admin", tls, shortcut=_refuse_expect)
+    app.add_routes(_host_checked(route, entrance) for route in routes)
+    listener = await listen(app, address, "admin", renewing_tls(entrance))
     if not is_loopback(address.host):
         log.warning("Anyone who can reach %s can read the status page and the metrics", listener.address)
     return listener
-
-
-async def _refuse_expect(router: Handler, request: web.Request) -> web.StreamResponse:
-    """No route takes a body, and aiohttp's own refusal fails on a value that is not UTF-8."""
-    if "Expect" in request.headers:
-        raise web.HTTPExpectationFailed(text="The admin listener takes no Expect header\n")
-    return await router(request)

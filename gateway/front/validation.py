@@ -1,7 +1,5 @@
 """What a modern request over HTTP must look like (2026-07-28, basic/transports/streamable-http)."""
 
-from functools import lru_cache
-
 import msgspec
 from multidict import CIMultiDictProxy
 
@@ -11,7 +9,6 @@ from gateway.protocol.envelope import (
     CLIENT_INFO,
     MODERN_VERSION,
     PROTOCOL_VERSION,
-    RAW_VERSION,
     split_meta,
 )
 from gateway.protocol.errors import HEADER_MISMATCH, INVALID_PARAMS, UNSUPPORTED_VERSION, RpcError
@@ -27,9 +24,6 @@ from gateway.protocol.jsonrpc import Fields, field
 from gateway.telemetry.report import Client
 from gateway.upstream.seam import Caller, Request
 
-CLIENT_INFO_BYTES = 1024
-"""A longer `clientInfo` is decoded for each request instead of being remembered."""
-
 _PARAM_PREFIX = PARAM_PREFIX.lower()
 
 
@@ -38,8 +32,7 @@ def read_request(
 ) -> tuple[Request, str | None]:
     """The request, and the tool, prompt, resource or task that it names. Raises `RpcError`, for a 400."""
     params, meta = split_meta(source)
-    is_usual = meta.get(PROTOCOL_VERSION) == RAW_VERSION
-    version = MODERN_VERSION if is_usual else field(meta, PROTOCOL_VERSION, str)
+    version = field(meta, PROTOCOL_VERSION, str)
     if version is None:
         raise RpcError(INVALID_PARAMS, f"params._meta lacks {PROTOCOL_VERSION}")
     for key in (CLIENT_INFO, CLIENT_CAPABILITIES):
@@ -67,11 +60,6 @@ def unsupported_version(requested: str) -> RpcError:
     )
 
 
-def client_of(meta: Fields) -> Client:
-    info = bytes(meta.get(CLIENT_INFO, b"{}"))
-    return _describe(info) if len(info) <= CLIENT_INFO_BYTES else _describe.__wrapped__(info)
-
-
 class _ClientInfo(msgspec.Struct):
     """The part of `clientInfo` that reports use."""
 
@@ -79,10 +67,9 @@ class _ClientInfo(msgspec.Struct):
     version: str | float = ""
 
 
-@lru_cache(maxsize=256)
-def _describe(client_info: bytes) -> Client:
+def client_of(meta: Fields) -> Client:
     try:
-        info = msgspec.json.decode(client_info, type=_ClientInfo)
+        info = msgspec.json.decode(meta.get(CLIENT_INFO, b"{}"), type=_ClientInfo)
     except msgspec.ValidationError:
         info = _ClientInfo()
     return Client(info.name, str(info.version), "modern", MODERN_VERSION, "http")

@@ -127,7 +127,7 @@ async def test_a_websocket_frame_far_past_the_limit_is_not_read(server):
     ids=["one frame", "empty fragments"],
 )
 async def test_unfinished_websocket_messages_count_in_the_budget_until_their_clients_leave(
-    unfinished, server
+    unfinished, server, caplog
 ):
     ping = floods.request_with(b"{}", "ping").ljust(250_000).decode()
     async with gateway_with(server, message_bytes=250_000, buffer_bytes=1_000_000) as gateway:
@@ -136,6 +136,8 @@ async def test_unfinished_websocket_messages_count_in_the_budget_until_their_cli
             socket.transport.write(unfinished)
         refused, *_ = await eventually(lambda: [each for each in sockets if each.close_code], "a refusal")
         assert (refused.close_code, "limits.buffer_bytes" in refused.close_reason) == (1013, True)
+        assert "Refused WebSocket" in caplog.text
+        assert not [record for record in caplog.records if record.exc_info]
         for socket in sockets:
             socket.transport.abort()
         async with websockets.connect(gateway.ws_url, proxy=None) as socket:

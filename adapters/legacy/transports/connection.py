@@ -103,8 +103,7 @@ class ClientConnection:
         if self.session and problem.answers is not None:
             await self.receive(problem.as_answer())
         else:
-            response = self._sessions.runtime.refuse(problem, self.caller)
-            await self._answer(problem.id, response)
+            await self._answer(problem.id, self._sessions.runtime.refuse(problem, self.caller))
 
     async def until_read(self) -> None:
         """Take no more from a client that is not taking its answers, or they would pile up without end."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from itertools import count
 
 from msgspec import UNSET
 
@@ -11,11 +12,13 @@ from adapters.legacy.sessions.across_processes import cancel
 from adapters.legacy.sessions.handshake import client_info, open_session
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session
+from adapters.legacy.settings import Workarounds
 from gateway.front.failures import EXPECTED_FAILURES, for_model, internal, response_for
 from gateway.large_messages import read_message
+from gateway.protocol import sse
 from gateway.protocol.errors import INVALID_REQUEST, RpcError
 from gateway.protocol.faults import Cause
-from gateway.protocol.jsonrpc import Id, Message, Response, encode_response, fields
+from gateway.protocol.jsonrpc import Id, Message, Response, encode_request, encode_response, fields
 from gateway.protocol.reading import Malformed, decode, split
 from gateway.quota import SMALL_BYTES, Hold
 from gateway.settings.models import Limits
@@ -26,6 +29,14 @@ log = logging.getLogger("eragate")
 
 KEEP_ALIVE_ID = "keep-alive-"
 """The start of the ids of the gateway's own pings."""
+_pings = count(1)
+
+
+def keep_alive(workarounds: Workarounds) -> bytes:
+    """What keeps a silent event stream open."""
+    if workarounds.keep_alive == "ping":
+        return sse.frame(encode_request(f"{KEEP_ALIVE_ID}{next(_pings)}", "ping"))
+    return sse.KEEP_ALIVE if workarounds.keep_alive == "comment" else b""
 
 
 def request_id(message: Message) -> Id | None:

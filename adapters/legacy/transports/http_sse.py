@@ -11,12 +11,11 @@ from adapters.legacy.sessions.registry import Sessions, may_take_over
 from adapters.legacy.sessions.session import Session
 from adapters.legacy.transports import dispatch
 from adapters.legacy.transports.connection import ClientConnection
-from adapters.legacy.transports.streamable_http import as_status, keep_alive
+from adapters.legacy.transports.dispatch import keep_alive
 from gateway.background import is_set_within
 from gateway.front.auth.gate import names_a_user, subject_of
 from gateway.front.auth.sites import SSE_PATH, mount_path
 from gateway.front.body import read_body
-from gateway.front.failures import EXPECTED_FAILURES
 from gateway.front.http import EventStream, Refusal
 from gateway.front.server import Front
 from gateway.large_messages import read_message
@@ -99,13 +98,10 @@ class HttpSse:
             if not problem.is_addressed:
                 raise
             body = problem
-        try:
-            if id in self._clients:
-                is_taken = await self._take(id, body, message, caller)
-            else:
-                is_taken = await self._forward(id, body, caller)
-        except EXPECTED_FAILURES as problem:
-            raise as_status(problem) from None
+        if id in self._clients:
+            is_taken = await self._take(id, body, message, caller)
+        else:
+            is_taken = await self._forward(id, body, caller)
         if not is_taken:
             raise Refusal(
                 404, f"That stream is unknown or has closed: GET {SSE_PATH} again", remedy="session"

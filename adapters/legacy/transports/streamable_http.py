@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from itertools import count
 
 from aiohttp import web
 
@@ -15,38 +14,27 @@ from adapters.legacy.sessions.handshake import open_session
 from adapters.legacy.sessions.record import public_id
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Session
-from adapters.legacy.settings import Workarounds
 from adapters.legacy.transports import dispatch
-from adapters.legacy.transports.dispatch import KEEP_ALIVE_ID
+from adapters.legacy.transports.dispatch import keep_alive
 from gateway.front.body import read_body
 from gateway.front.entrance import Admissions
-from gateway.front.failures import EXPECTED_FAILURES, explain
+from gateway.front.failures import EXPECTED_FAILURES
 from gateway.front.http import Refusal, accepted_types
 from gateway.front.modern import is_modern
 from gateway.front.responder import Outgoing, Responder
 from gateway.large_messages import read_message
 from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
-from gateway.protocol.jsonrpc import Id, Message, Response, encode_request, encode_response
+from gateway.protocol.jsonrpc import Id, Message, Response, encode_response
 from gateway.protocol.reading import Malformed, decode, is_batch
 from gateway.upstream.identity import Denial
 from gateway.upstream.seam import Caller, Challenge
 
-_pings = count(1)
+TRANSPORT = "streamable-http"
+HANDSHAKE_BYTES = 1 << 20
+"""No `initialize` is this long, so a longer message is parsed only if the session that it names exists."""
 
-
-def keep_alive(workarounds: Workarounds) -> bytes:
-    if workarounds.keep_alive == "ping":
-        return sse.frame(encode_request(f"{KEEP_ALIVE_ID}{next(_pings)}", "ping"))
-    return sse.KEEP_ALIVE if workarounds.keep_alive == "comment" else b""
-
-
-def as_status(problem: Exception) -> Exception:
-    """What to raise for a failure that has no request to answer, so that it becomes an HTTP status."""
-    if isinstance(problem, Challenge | Malformed):
-        return problem
-    cause = explain(problem)[0].cause
-    return Refusal(503, cause.words, {"Retry-After": "1"}, remedy=cause.remedy, quoted=cause.quoted)
+Modern = Callable[[web.Request, Caller, Message], Awaitable[web.StreamResponse]]
 
 
 class Reply(Responder):
@@ -131,13 +119,6 @@ class Reply(Responder):
             await self.write(frames)
 
 
-TRANSPORT = "streamable-http"
-HANDSHAKE_BYTES = 1 << 20
-"""No `initialize` is this long, so a longer message is parsed only if the session that it names exists."""
-
-Modern = Callable[[web.Request, Caller, Message], Awaitable[web.StreamResponse]]
-
-
 class StreamableHttp:
     """POST, GET and DELETE on `/mcp`. It hands 2026-07-28 requests to `modern`.
 
@@ -180,60 +161,43 @@ class StreamableHttp:
                 return await self._receive(request, caller, session, message)
             if message.method == "initialize":
                 return await self._initialize(request, caller, id, message)
-            if session is None and (session := await self._find(request, caller)) is None:
-                return await self._without_session(request, caller, id, message)
-            reply = Reply(request, session, *_accepted(request))
-            return await reply.wait(await dispatch.request(session, id, message, caller, reply))
+            if session := session or await self._find(request, caller):
+                return await _call(request, caller, session, id, message)
+            return await self._without_session(request, caller, id, message)
         except Refusal as refusal:
             return refusal.response(id)
         except EXPECTED_FAILURES as problem:
             if id is None or (isinstance(problem, Challenge) and not isinstance(problem, Denial)):
-                raise as_status(problem) from None
+                raise
             return await self._answer(request, id, self._runtime.refuse(problem, caller))
 
     async def get(self, request: web.Request, caller: Caller) -> web.StreamResponse:
-        if not request.headers.get(SESSION_HEADER):
-            raise Refusal(
-                405,
-                f"A stream needs a session: send {SESSION_HEADER}",
-                {"Allow": "POST"},
-                remedy="client_url",
-            )
+        _require_session_header(request, "A stream")
         if not _accepted(request)[1]:
             raise Refusal(406, f"Accept must list {EVENT_STREAM}", remedy="client_url")
-        try:
-            session = await self._require(request, caller)
-            reply = Reply(request, session, takes_json=False, takes_stream=True)
-            if place := parse_event_id(request.headers.get("Last-Event-ID", "")):
-                with session.call_named(place[0]) as call:
-                    if not await call.resume(reply, place[1]):
-                        raise Refusal(410, "That stream was cancelled, is complete, or has expired")
-                return await reply.wait(call)
-        except EXPECTED_FAILURES as problem:
-            raise as_status(problem) from None
-        return await self._serve_own_stream(request, caller, session, reply)
+        session = await self._require(request, caller)
+        reply = Reply(request, session, takes_json=False, takes_stream=True)
+        if (place := parse_event_id(request.headers.get("Last-Event-ID", ""))) is None:
+            return await self._serve_own_stream(caller, session, reply)
+        with session.call_named(place[0]) as call:
+            if not await call.resume(reply, place[1]):
+                raise Refusal(410, "That stream was cancelled, is complete, or has expired")
+        return await reply.wait(call)
 
     async def delete(self, request: web.Request, caller: Caller) -> web.StreamResponse:
-        if not request.headers.get(SESSION_HEADER):
-            raise Refusal(
-                405, f"DELETE needs a session: send {SESSION_HEADER}", {"Allow": "POST"}, remedy="client_url"
-            )
-        try:
-            session = await self._require(request, caller)
-            await asyncio.shield(self._runtime.spawn(self._sessions.delete(session)))
-        except EXPECTED_FAILURES as problem:
-            raise as_status(problem) from None
+        _require_session_header(request, "DELETE")
+        session = await self._require(request, caller)
+        await asyncio.shield(self._runtime.spawn(self._sessions.delete(session)))
         return web.Response()
 
     async def _initialize(
         self, request: web.Request, caller: Caller, id: Id, message: Message
     ) -> web.StreamResponse:
-        accepted = _accepted(request)
+        _accepted(request)  # No session is opened for a client that could not take the answer.
         # A client that kept the id of a lost session is starting anew, as it should.
         current = await self._sessions.find(request.headers.get(SESSION_HEADER, ""), caller)
         if current and not self._runtime.settings().legacy.sessionless:
-            reply = Reply(request, current, *accepted)
-            return await reply.wait(await dispatch.request(current, id, message, caller, reply))
+            return await _call(request, caller, current, id, message)
         params = message.params or {}
         session, result = await open_session(self._sessions, params, caller, TRANSPORT, stored=True)
         return await self._answer(request, id, Response(result), {SESSION_HEADER: public_id(session.id)})
@@ -260,11 +224,10 @@ class StreamableHttp:
             return await self._answer(request, id, Response({}))
         if not self._runtime.settings().legacy.sessionless:
             raise _no_session(request)
-        accepted, version = _accepted(request), request.headers.get(VERSION_HEADER) or MCP_2025_03_26
+        version = request.headers.get(VERSION_HEADER) or MCP_2025_03_26
         session = await dispatch.stand_in(self._sessions, version, caller, TRANSPORT)
         try:
-            reply = Reply(request, session, *accepted)
-            return await reply.wait(await dispatch.request(session, id, message, caller, reply))
+            return await _call(request, caller, session, id, message)
         finally:
             session.end("closed")
 
@@ -278,18 +241,13 @@ class StreamableHttp:
                 raise _no_session(request)
 
     async def _post_batch(self, request: web.Request, caller: Caller, body: bytes) -> web.StreamResponse:
-        try:
-            session = await self._require(request, caller)
-            reply = Reply(request, session, *_accepted(request))
-            if not await dispatch.batch(session, body, caller, reply):
-                return web.Response(status=202)
-        except EXPECTED_FAILURES as problem:
-            raise as_status(problem) from None
-        return await reply.wait(None)
+        session = await self._require(request, caller)
+        reply = Reply(request, session, *_accepted(request))
+        if await dispatch.batch(session, body, caller, reply):
+            return await reply.wait(None)
+        return web.Response(status=202)
 
-    async def _serve_own_stream(
-        self, request: web.Request, caller: Caller, session: Session, reply: Reply
-    ) -> web.StreamResponse:
+    async def _serve_own_stream(self, caller: Caller, session: Session, reply: Reply) -> web.StreamResponse:
         limit = self._runtime.settings().limits.session_calls
         if session.streams >= limit:
             raise Refusal(429, f"Too many streams at once: limits.session_calls ({limit})", remedy="limit")
@@ -325,6 +283,19 @@ class StreamableHttp:
             session.accept(caller)
             return session
         raise _no_session(request)
+
+
+async def _call(
+    request: web.Request, caller: Caller, session: Session, id: Id, message: Message
+) -> web.StreamResponse:
+    reply = Reply(request, session, *_accepted(request))
+    return await reply.wait(await dispatch.request(session, id, message, caller, reply))
+
+
+def _require_session_header(request: web.Request, subject: str) -> None:
+    if not request.headers.get(SESSION_HEADER):
+        reason = f"{subject} needs a session: send {SESSION_HEADER}"
+        raise Refusal(405, reason, {"Allow": "POST"}, remedy="client_url")
 
 
 def _is_legacy_version(version: str | None) -> bool:

@@ -9,7 +9,6 @@ from copy import copy
 from functools import partial
 from http import HTTPStatus
 from typing import Any, cast
-from weakref import WeakKeyDictionary
 
 from multidict import CIMultiDict
 from websockets.asyncio.server import Server, ServerConnection, serve
@@ -25,12 +24,12 @@ from adapters.legacy.transports import dispatch
 from adapters.legacy.transports.connection import ClientConnection
 from gateway.front.auth.sites import MCP_PATH, mount_path, public_base
 from gateway.front.connections import HEAD_BYTES, OpenConnections, cut_off
-from gateway.front.entrance import renewing
-from gateway.front.http import Refusal, challenge_response
+from gateway.front.entrance import renewing_tls
+from gateway.front.http import Refusal, refusal_for, too_many_connections
 from gateway.front.server import Front, warn_if_exposed
 from gateway.protocol.faults import Cause
 from gateway.protocol.reading import too_large
-from gateway.quota import UNCOUNTED, Account, Hold
+from gateway.quota import UNCOUNTED, Hold
 from gateway.settings.models import Address, CannotRun
 from gateway.telemetry.refusals import http_refusal
 from gateway.upstream.seam import Caller, Challenge
@@ -39,10 +38,22 @@ CLOSE_SECONDS = 1
 FRAME_BYTES = 200
 """Roughly what a frame takes beside its data, so that a flood of empty ones counts too."""
 UNREAD_PONGS = 100
+TRANSPORT = "websocket"
+
+_NO_LONGER_VALID = "The credentials are no longer valid"
+_SLACK_BYTES = 1 << 20
+"""A frame of twice the limit and this much is still read, so that the refusal can name the setting."""
+
+# The library's debug lines hold whole frames and headers.
+_log = logging.getLogger("eragate.websockets")
+_log.setLevel(logging.CRITICAL)
 
 
 class LimitedConnection(ServerConnection):
     """Counts each message from its first byte until it is `taken`. With no room, it closes with 1013."""
+
+    caller: Caller
+    _note_refusal: Callable[[Cause], None]
 
     def __init__(self, all_open: OpenConnections, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -55,16 +66,16 @@ class LimitedConnection(ServerConnection):
         self._queued_bytes = 0
         self._unread_pongs = 0
         self._is_refused = False
-        self._note_refusal: Callable[[str], None] | None = None
 
     @property
     def is_sending(self) -> bool:
         return False  # Closing a WebSocket waits for its messages.
 
-    def claim(self, account: Account, note_refusal: Callable[[str], None]) -> bool:
-        """False if that caller may have no more connections."""
-        self.hold, self._note_refusal = Hold(account), note_refusal
-        return self.transport.is_closing() or self._all_open.claim(self, account)
+    def claim(self, caller: Caller, note_refusal: Callable[[Cause], None]) -> None:
+        """Raises `Refusal` if that caller may have no more connections."""
+        self.caller, self.hold, self._note_refusal = caller, Hold(caller.account), note_refusal
+        if not (self.transport.is_closing() or self._all_open.claim(self, caller.account)):
+            raise too_many_connections(self._all_open)
 
     def taken(self) -> None:
         """The oldest message has been dealt with."""
@@ -121,20 +132,8 @@ class LimitedConnection(ServerConnection):
             self.protocol.fail(CloseCode.TRY_AGAIN_LATER, reason)
             self.send_data()
             self.loop.call_later(CLOSE_SECONDS, self.abort)
-            if self._note_refusal:
-                self._note_refusal(reason)
+            self._note_refusal(Cause(reason, "limit"))
         return not self._is_refused
-
-
-TRANSPORT = "websocket"
-
-_NO_LONGER_VALID = "The credentials are no longer valid"
-_SLACK_BYTES = 1 << 20
-"""A frame of twice the limit and this much is still read, so that the refusal can name the setting."""
-
-# The library's debug lines hold whole frames and headers.
-_log = logging.getLogger("eragate.websockets")
-_log.setLevel(logging.CRITICAL)
 
 
 class WebSockets:
@@ -144,16 +143,13 @@ class WebSockets:
         self._sessions = sessions
         self._front = front
         self._entrance = front.entrance
-        self._admissions = front.admissions
-        self._accounts = front.accounts
-        self._callers: WeakKeyDictionary[ServerConnection, Caller] = WeakKeyDictionary()
-        self._all_open = front.connections
         self._server: Server | None = None
 
     async def start(self, address: Address) -> str:
         """Listen on `address`, and give the URL that clients connect to."""
         settings = self._sessions.runtime.settings()
-        tls = renewing(lambda: self._entrance().tls)
+        tls = renewing_tls(self._entrance)
+        connect = partial(LimitedConnection, self._front.connections)
         try:
             self._server = await serve(
                 self._serve,
@@ -162,7 +158,7 @@ class WebSockets:
                 process_request=self._admit,
                 max_queue=4,
                 compression=None,  # The library inflates all that one read brings, before it can be counted.
-                create_connection=cast(type[ServerConnection], partial(LimitedConnection, self._all_open)),
+                create_connection=cast(type[ServerConnection], connect),
                 close_timeout=CLOSE_SECONDS,
                 server_header=None,
                 logger=_log,
@@ -197,21 +193,17 @@ class WebSockets:
         try:
             caller = await resource.gate.admit(headers, peer)
             await dispatch.challenge_early(self._sessions, caller, TRANSPORT)
-            caller = self._accounts.attach(caller, peer)
-            if not connection.claim(caller.account, partial(note, 503)):
-                raise Refusal(503, self._all_open.refusal, {"Retry-After": "1"}, remedy="limit")
+            connection.claim(self._front.accounts.attach(caller, peer), partial(note, 503))
         except (Refusal, Challenge) as problem:
-            refused = problem.response() if isinstance(problem, Refusal) else challenge_response(problem)
+            refused = refusal_for(problem)
             note(refused.status, refused.cause)
-            response = connection.respond(HTTPStatus(refused.status), f"{problem}\n")
-            if wait := refused.headers.get("Retry-After"):
-                response.headers["Retry-After"] = wait
-            if (challenge := refused.headers.get("WWW-Authenticate")) or refused.status == 401:
+            if refused.needs_challenge:
                 base_url = self._http_base_url(resource.gate.sites.base_url(headers, peer))
-                path = mount_path(mount) + MCP_PATH
-                response.headers["WWW-Authenticate"] = resource.challenge(challenge, base_url, path)
+                resource.add_challenge(refused, base_url, mount_path(mount) + MCP_PATH)
+            del refused.headers["Content-Type"]
+            response = connection.respond(HTTPStatus(refused.status), f"{problem}\n")
+            response.headers.update(refused.headers)
             return response
-        self._callers[connection] = caller
         # These are set for each connection, not for the listener, so that they follow a reload.
         settings = self._entrance().settings
         connection.protocol.max_message_size = 2 * settings.limits.message_bytes + _SLACK_BYTES
@@ -227,7 +219,7 @@ class WebSockets:
 
     async def _serve(self, connection: ServerConnection) -> None:
         assert isinstance(connection, LimitedConnection)
-        runtime, caller = self._sessions.runtime, self._callers.pop(connection)
+        runtime, caller = self._sessions.runtime, connection.caller
 
         async def write(message: bytes) -> None:
             try:
@@ -254,7 +246,7 @@ class WebSockets:
         try:
             with (
                 suppress(ConnectionClosed),
-                self._admissions.watching(lambda: caller, end_with_token),
+                self._front.admissions.watching(lambda: caller, end_with_token),
             ):
                 while True:
                     await client.until_read()
@@ -270,7 +262,7 @@ class WebSockets:
             connection.hold.release()
 
     async def _take(self, client: ClientConnection, frame: bytes) -> None:
-        await self._admissions.check(client.caller)
+        await self._front.admissions.check(client.caller)
         if len(frame) <= (limit := self._sessions.runtime.settings().limits.message_bytes):
             await client.receive(frame)
         else:

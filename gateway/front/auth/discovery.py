@@ -20,7 +20,7 @@ from gateway.front.auth.documents import (
     trusting,
 )
 from gateway.front.auth.gate import Verifier
-from gateway.front.http import json_response
+from gateway.protocol.headers import JSON
 from gateway.protocol.jsonrpc import encode
 from gateway.settings.models import CannotRun, Settings
 
@@ -97,11 +97,10 @@ class _ServersDiscovery:
         pointer = _find_pointer(header)
         if pointer is None:
             return header
-        paths = ["/" + pointer[2].strip('"').split("://", 1)[-1].partition("/")[2]]
         if not self._advertised_paths:
             # What was looked for at the well-known paths alone is forgotten.
             self._resource = CachedDocument(self._load_resource)
-        self._advertised_paths = paths
+        self._advertised_paths = ["/" + pointer[2].strip('"').split("://", 1)[-1].partition("/")[2]]
         return _pointing_at(metadata_url, header)
 
     async def resource_metadata(self, resource: str) -> web.Response | None:
@@ -181,4 +180,4 @@ def _pointing_at(metadata_url: str, header: str) -> str:
 
 
 def _serve(document: Document | None) -> web.Response | None:
-    return json_response(encode(document)) if document else None
+    return web.Response(body=encode(document), content_type=JSON) if document else None

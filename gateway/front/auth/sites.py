@@ -16,6 +16,7 @@ REMEMBERED_VERDICTS = 256
 MOST_HOPS = 16
 
 _AUTHORITY = re.compile(r"(?P<name>[a-z0-9_.*-]+|\[[0-9a-f:.]+\])(?::(?P<port>[0-9]{1,5}|\*))?")
+_PROXY_KEYS = ("public_url", "trusted_proxies", "allowed_hosts")
 _DEFAULT_PORTS = {"http": "80", "https": "443"}
 
 
@@ -163,9 +164,6 @@ def _origin_pattern(entry: str) -> str:
 
 def _any_of(patterns: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(re.escape(pattern).replace(r"\*", ".*") for pattern in patterns))
-
-
-_PROXY_KEYS = ("public_url", "trusted_proxies", "allowed_hosts")
 
 
 def is_private(settings: Settings) -> bool:
