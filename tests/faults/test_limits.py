@@ -210,7 +210,7 @@ async def test_the_limit_on_sessions_counts_those_that_last_as_long_as_a_connect
     ):
         async with joined("websocket", gateway):
             assert "limits.sessions (2)" in (await late.initialize())["error"]["message"]
-        await eventually(lambda: len(gateway.core.sessions) == 1, "the session to end")
+        await eventually(lambda: gateway.core.adapter.count_sessions() == 1, "the session to end")
         assert "result" in await late.initialize()
         assert await peer.is_alive() and await late.is_alive()
 
