@@ -41,7 +41,7 @@ bench: .venv/test-installed
 bench-peers: .peers/fastmcp/installed .peers/bridges/installed .peers/mcpg/installed
 
 # Clients, servers and installers that are too large for a first `make test-slow`. Without them, their tests are skipped.
-ci-peers: $(patsubst %,.peers/%/installed,agents vendor-agents inspector apps fastmcp sdk1.9 ts2 servers git-old git-new installers)
+ci-peers: $(patsubst %,.peers/%/installed,agents vendor-agents inspector apps fastmcp sdk1.9 ts2 servers git-old git-new installers junit)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
@@ -111,6 +111,10 @@ $(BIN)/pip:
 
 .peers/git-new/installed: | $(BIN)/pip
 	$(PIP_PEER) 'mcp-server-git==2026.10.19'
+	@touch $@
+
+.peers/junit/installed: | $(BIN)/pip
+	$(PIP_PEER) 'junitparser>=5,<6'
 	@touch $@
 
 .peers/installers/installed: | $(BIN)/pip

@@ -2,26 +2,32 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 from msgspec import Struct
 
 from gateway.compare.client import Client, ModernClient, OlderVersions
 from gateway.compare.diff import Question
+from gateway.compare.documents import objects
 from gateway.compare.scenario import Catalogue, ScriptedAnswers, Step
 from gateway.compare.wire import ArmTarget, Traffic, Wire
 from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION
-from gateway.protocol.errors import INTERNAL_ERROR, RpcError, error
+from gateway.protocol.errors import INTERNAL_ERROR, error
+from gateway.protocol.faults import Fault
+from gateway.protocol.headers import InvalidAnnotation, Mirrors, find_mirrors
 from gateway.protocol.jsonrpc import Fields, Response, encode, load, raw
 from gateway.protocol.rounds import next_cursor, pages
 from gateway.settings.models import CannotRun, needs_adapter
 from gateway.settings.secrets import SECRETS
 from gateway.telemetry.caption import opened, printable
+from gateway.upstream.rounds import EndlessRetries
 from gateway.upstream.seam import UpstreamFault
 
 LIST_PAGES = 100
+
+_FAILURES = (CannotRun, Fault, EndlessRetries, TimeoutError, ValueError, ArithmeticError)
 
 
 class TimedRun(Struct):
@@ -30,12 +36,16 @@ class TimedRun(Struct):
     response: Response
     questions: list[Question]
     traffic: Traffic
-    ms: float
+    ms: float | None
+    """None for a run that was read from a file."""
+    is_unanswered: bool = False
+    """No response came, and the error in its place says why."""
 
 
 class Arm:
     """One side of a comparison: a connected client that runs steps and times them."""
 
+    version: str
     _client: Client
 
     def __init__(self, label: str, target: ArmTarget, older: OlderVersions | None, seconds: float) -> None:
@@ -43,20 +53,105 @@ class Arm:
         self.target = target
         self.older = older
         self._seconds = seconds
+        self._mirrors: dict[str | None, Mirrors] = {}
 
     async def __aenter__(self) -> "Arm":
-        async with self._blamed("connecting"):
-            self._client = self._new_client(await self._version_to_speak())
-            try:
+        try:
+            async with asyncio.timeout(self._seconds), AsyncExitStack() as unless_open:
+                self._client = self._new_client(await self._version_to_speak())
+                unless_open.push_async_callback(self._client.close)
                 await self._client.open()
-            except BaseException:
-                await self._client.close()
-                raise
+                unless_open.pop_all()
+        except _FAILURES as problem:
+            raise self.blamed("connecting", self._cause(problem)) from None
         self.version = self._client.version
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._client.close()
+
+    async def catalogue(self, roots: tuple[str, ...] = ()) -> Catalogue:
+        """All that the server lists. A list that it refuses is left out."""
+        listed: dict[str, list[dict[str, Any]]] = {}
+        for method, key in LIST_KEYS.items():
+            run = await self.run(Step(method=method), roots)
+            if run.response.result is not None:
+                listed[key] = list(objects(load(run.response.result[key])))
+            elif run.is_unanswered and run.response.error:
+                if key == "tools":
+                    raise self.blamed("listing its tools", run.response.error.message)
+                listed[key] = []
+        for tool in listed.get("tools", ()):
+            with suppress(InvalidAnnotation):
+                self._mirrors[str(tool.get("name"))] = find_mirrors(raw(tool.get("inputSchema")))
+        return listed
+
+    async def run(self, step: Step, roots: tuple[str, ...] = ()) -> TimedRun:
+        script = ScriptedAnswers(step, roots)
+        run = await self.timed(self._client, script, self.answer(self._client, script))
+        if run.is_unanswered and (await self.list_once(self._client, opens=False)).is_unanswered:
+            # The step has taken the session or the process with it, and the next step needs one.
+            await self._client.close()
+            self._client = self._new_client(self.version)
+            await self.list_once(self._client)
+        return run
+
+    async def run_cold(self) -> TimedRun:
+        """Time the way from no connection to the first page of tools, for a client that knows the version."""
+        async with self.another_client() as client:
+            return await self.list_once(client)
+
+    @asynccontextmanager
+    async def another_client(self, alternates: bool = False) -> AsyncIterator[Client]:
+        """A client with connections, or a process, of its own. It has yet to be opened."""
+        client = self._new_client(self.version, alternates)
+        try:
+            yield client
+        finally:
+            await client.close()
+
+    async def list_once(self, client: Client, opens: bool = True) -> TimedRun:
+        script = ScriptedAnswers(Step(method="tools/list"), ())
+
+        async def first_page() -> Response:
+            if opens:
+                await client.open()
+            return await client.call("tools/list", {}, script)
+
+        return await self.timed(client, script, first_page())
+
+    async def answer(self, client: Client, script: ScriptedAnswers) -> Response:
+        root = script.roots[0] if script.roots and self.version == MODERN_VERSION else None
+        return await _whole_answer(client, *script.step.request(root), script)
+
+    async def timed(self, client: Client, script: ScriptedAnswers, answer: Awaitable[Response]) -> TimedRun:
+        """A failure is a finding, and the other steps can still run. Only a refused token ends them all."""
+        client.wire.take_traffic()
+        started = time.perf_counter()
+        try:
+            async with asyncio.timeout(self._seconds):
+                response = await answer
+            ms, traffic = _ms_since(started), client.wire.take_traffic()
+            load(encode([it.message for it in traffic.crossings]))  # A number may be too long to read.
+            return TimedRun(response, script.questions, traffic, ms)
+        except _FAILURES as problem:
+            status = problem.status if isinstance(problem, UpstreamFault) else None
+            if status == 401:
+                raise self.blamed(f"step {script.step.title!r}", self._cause(problem)) from None
+            ms, traffic = _ms_since(started), client.wire.take_traffic()
+            if isinstance(problem, ValueError):
+                traffic.crossings = []
+            failure = Response(error=error(INTERNAL_ERROR, self._cause(problem)))
+            # A 500 is how many servers answer when a handler has crashed.
+            return TimedRun(failure, script.questions, traffic, ms, is_unanswered=status != 500)
+
+    def blamed(self, doing: str, cause: str) -> CannotRun:
+        return CannotRun(printable(f"Arm {self.label} ({self.target.description}), {doing}: {cause}", 2000))
+
+    def _cause(self, problem: Exception) -> str:
+        is_denied = isinstance(problem, UpstreamFault) and problem.status in (401, 403)
+        cause = str(problem) or f"no answer within --seconds ({self._seconds:g})"
+        return SECRETS.scrub(cause) + "; see --token-env" * is_denied
 
     async def _version_to_speak(self) -> str | None:
         """None for a legacy server, whose handshake will tell."""
@@ -66,73 +161,21 @@ class Arm:
         if command and self.older and not wanted:
             era = await self.older.probe_command(command)
         else:
-            era = await ModernClient(Wire(self.target)).probe()
+            era = await ModernClient(Wire(self.target), {}).probe()
         if wanted and era != "modern":
             raise CannotRun(f"It does not speak {MODERN_VERSION}")
         return MODERN_VERSION if era == "modern" else None
 
-    def _new_client(self, version: str | None) -> Client:
+    def _new_client(self, version: str | None, alternates: bool = False) -> Client:
         if version == MODERN_VERSION:
-            return ModernClient(Wire(self.target))
+            return ModernClient(Wire(self.target, alternates), self._mirrors)
         if self.older is None:
             raise CannotRun(needs_adapter(f"It does not speak {MODERN_VERSION}. Reaching it"))
-        return self.older.client(Wire(self.target), version)
-
-    async def catalogue(self, roots: tuple[str, ...] = ()) -> Catalogue:
-        """All that the server lists. A list that it refuses is left out."""
-        listed = {}
-        for method, key in LIST_KEYS.items():
-            if (result := (await self.run(Step(method=method), roots)).response.result) is not None:
-                listed[key] = [item for item in load(result[key]) if isinstance(item, dict)]
-        if isinstance(self._client, ModernClient):
-            self._client.note_tools(listed.get("tools", []))
-        return listed
-
-    async def run(self, step: Step, roots: tuple[str, ...] = ()) -> TimedRun:
-        self._client.wire.take_traffic()
-        root = roots[0] if roots and self.version == MODERN_VERSION else None
-        script = ScriptedAnswers(step, roots)
-        async with self._blamed(f"step {step.title!r}"):
-            started = time.perf_counter()
-            try:
-                response = await _whole_answer(self._client, *step.request(root), script)
-            except UpstreamFault as problem:
-                if problem.status != 500:
-                    raise
-                # A handler that crashes is a finding, and the other steps can still run.
-                response = Response(error=error(INTERNAL_ERROR, "HTTP 500, without an MCP response"))
-            return _timed_run(response, script, self._client.wire, started)
-
-    async def run_cold(self) -> TimedRun:
-        """Time the way from no connection to the first page of tools, for a client that knows the version."""
-        client = self._new_client(self.version)
-        script = ScriptedAnswers(Step(method="tools/list"), ())
-        try:
-            async with self._blamed("a cold start"):
-                started = time.perf_counter()
-                await client.open()
-                return _timed_run(await client.call("tools/list", {}, script), script, client.wire, started)
-        finally:
-            await client.close()
-
-    @asynccontextmanager
-    async def _blamed(self, doing: str) -> AsyncIterator[None]:
-        """Limit the time of the block, and report its failure with this arm's name."""
-        try:
-            async with asyncio.timeout(self._seconds):
-                yield
-        except (CannotRun, UpstreamFault, RpcError, TimeoutError, ValueError, ArithmeticError) as problem:
-            cause = str(problem) or f"no answer within --seconds ({self._seconds:g})"
-            if isinstance(problem, UpstreamFault) and problem.status in (401, 403):
-                cause += "; see --token-env"
-            blame = f"Arm {self.label} ({self.target.description}), {doing}: {cause}"
-            raise CannotRun(printable(SECRETS.scrub(blame), 2000)) from None
+        return self.older.client(Wire(self.target, alternates), version)
 
 
-def _timed_run(response: Response, script: ScriptedAnswers, wire: Wire, started: float) -> TimedRun:
-    ms, traffic = round((time.perf_counter() - started) * 1000, 3), wire.take_traffic()
-    load(encode([it.message for it in traffic.crossings]))  # A number too long to read is this arm's fault.
-    return TimedRun(response, script.questions, traffic, ms)
+def _ms_since(started: float) -> float:
+    return round((time.perf_counter() - started) * 1000, 3)
 
 
 async def _whole_answer(

@@ -1,14 +1,13 @@
 """The clients of `compare`, which answer a server's questions themselves. The adapter has the older one."""
 
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Mapping
 from itertools import count
 from typing import Any, Protocol
 
 from gateway.compare.diff import Level
 from gateway.compare.wire import LIMITS, Wire, WireConnection
 from gateway.protocol.envelope import MODERN_VERSION, TASKS_EXTENSION, envelope, split_meta, with_meta
-from gateway.protocol.headers import InvalidAnnotation, Mirrors, find_mirrors, mirror
+from gateway.protocol.headers import Mirrors, mirror
 from gateway.protocol.jsonrpc import Fields, Message, Notification, Response, fields, raw
 from gateway.protocol.rounds import read_input_request, subject_of
 from gateway.settings.models import CannotRun
@@ -38,6 +37,9 @@ class Client(Protocol):
 
     async def call(self, method: str, params: dict[str, Any], answer: Answer) -> Response: ...
 
+    async def cut(self) -> None:
+        """Drop every connection to the server, or end its process, and tell it nothing."""
+
     async def close(self) -> None: ...
 
 
@@ -58,18 +60,12 @@ class ModernClient:
 
     version = MODERN_VERSION
 
-    def __init__(self, wire: Wire, tools: Iterable[dict[str, Any]] = ()) -> None:
-        """`tools` are the server's, whose schemas say which arguments must also go in headers."""
+    def __init__(self, wire: Wire, mirrors: Mapping[str | None, Mirrors]) -> None:
+        """`mirrors` says, by tool, which arguments must also go in headers."""
         self.wire = wire
         self._server = self._reach()
         self._ids = count(1)
-        self._mirrors: dict[str | None, Mirrors] = {}
-        self.note_tools(tools)
-
-    def note_tools(self, tools: Iterable[dict[str, Any]]) -> None:
-        for tool in tools:
-            with suppress(InvalidAnnotation):
-                self._mirrors[str(tool.get("name"))] = find_mirrors(raw(tool.get("inputSchema")))
+        self._mirrors = mirrors
 
     async def probe(self) -> Era:
         """The server's era. This closes the client."""
@@ -91,6 +87,12 @@ class ModernClient:
             answers = {key: raw(await answer(it.method, opened(it.params))) for key, it in asked.items()}
         raise CannotRun(f"It still asks for input after {LIMITS.input_rounds} rounds")
 
+    async def cut(self) -> None:
+        self.wire.drop_connections()
+        if self.wire.target.command:
+            await self._server.close()
+            self._server = self._reach()
+
     async def close(self) -> None:
         await self._server.close()
 
@@ -106,7 +108,7 @@ class ModernClient:
         if mirrors and "arguments" in params:
             request.param_headers = mirror(params["arguments"], mirrors)[1]
         id = next(self._ids)
-        self.wire.cross(True, Message("2.0", id, method, with_meta(params, request.meta)))
+        await self.wire.send(Message("2.0", id, method, with_meta(params, request.meta)))
         response = await self._server.send(request, self._notice)
         self.wire.cross(False, Message("2.0", id, result=response.result, error=response.error))
         return response

@@ -6,13 +6,16 @@ is opened (`$.content[0].text.total`).
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any, Literal
 
 from msgspec import UNSET, Struct
+from msgspec.structs import replace
 
 from gateway.compare import paths
-from gateway.compare.documents import Object, drop_incidentals
+from gateway.compare.compatibility import effects
+from gateway.compare.documents import INDEXED_BY, SCHEMAS, Object, drop_incidentals
 from gateway.compare.paths import Path
 from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION
 from gateway.protocol.errors import METHOD_NOT_FOUND
@@ -27,9 +30,6 @@ Question = dict[str, Any]
 Level = Callable[[str, tuple[Object, Object], tuple[str, str]], None]
 """Given a method, two documents and their versions, cuts both down to what the older version can say."""
 
-_INDEXED_BY = {"tools": "name", "prompts": "name", "resources": "uri", "resourceTemplates": "uriTemplate"}
-_SCHEMAS = frozenset({"inputSchema", "outputSchema", "requestedSchema"})
-
 
 class Difference(Struct, frozen=True):
     """One place where the answers of A and B differ, with both values."""
@@ -43,6 +43,9 @@ class Difference(Struct, frozen=True):
     """Whether the two protocol versions mandate this difference."""
     also_at: tuple[str, ...] = ()
     """The paths at which the result's text repeats this difference."""
+    breaking: bool = False
+    reason: str = ""
+    """Whether a client that was written for A may notice, and why. Expected differences have neither."""
 
 
 def differences(
@@ -58,7 +61,7 @@ def differences(
     patterns = [paths.parse(text) for text in ignore]
 
     def compare(levelled: bool) -> dict[Path, Difference]:
-        documents = _document(a, questions[0]), _document(b, questions[1])
+        documents = document_of(a, questions[0]), document_of(b, questions[1])
         _read_unoffered_as_empty(method, documents)
         if levelled:
             for document in documents:
@@ -67,8 +70,11 @@ def differences(
                 documents[0]["ttlMs"] = documents[1]["ttlMs"]  # A cache on the way counts `ttlMs` down.
             if level:
                 level(method, documents, versions)
-        found = _walk(*documents)
-        return {path: it for path, it in found if not any(paths.covers(p, path) for p in patterns)}
+        found = dict(_walk(*documents))
+        if levelled:
+            for path, effect in effects({path: it.kind for path, it in found.items()}, *documents).items():
+                found[path] = replace(found[path], **effect._asdict())
+        return {path: it for path, it in found.items() if not any(paths.covers(p, path) for p in patterns)}
 
     literal = compare(levelled=False)
     real = compare(levelled=True) if literal else {}
@@ -76,7 +82,7 @@ def differences(
     return [*real.values(), *(Difference(it.path, it.kind, it.a, it.b, True) for it in mandated)]
 
 
-def _document(response: Response, questions: Sequence[Question]) -> dict[str, Any]:
+def document_of(response: Response, questions: Sequence[Question]) -> dict[str, Any]:
     document: dict[str, Any] = load(encode({"error": response.error} if response.error else response.result))
     # Some SDKs write out default values that others leave out.
     for name, default in (("isError", False), ("nextCursor", None), ("_meta", None), ("_meta", {})):
@@ -147,24 +153,21 @@ def _comparable(path: Path, a: Any, b: Any) -> tuple[Any, Any]:
     """Two values in the form in which order and spelling do not count."""
     key = path[-1] if path else None
     if key == "text" and isinstance(a, str) and isinstance(b, str) and a != b:
-        try:
-            inner = load(a.encode()), load(b.encode())
-        except (ValueError, ArithmeticError, RecursionError):
-            return a, b
-        return inner if all(isinstance(value, dict | list) for value in inner) else (a, b)
+        inner = json_in(a), json_in(b)
+        return (a, b) if None in inner else inner
     if len(path) == 2 and path[0] == "questions":
         return [] if a is UNSET else a, [] if b is UNSET else b
-    if key in _SCHEMAS or (path[-2:-1] == ("properties",) and not _SCHEMAS.isdisjoint(path)):
+    if key in SCHEMAS or (path[-2:-1] == ("properties",) and not SCHEMAS.isdisjoint(path)):
         return _untitled(a, str(key)), _untitled(b, str(key))
-    is_optional_table = (key == "properties" and not _SCHEMAS.isdisjoint(path)) or (
-        key in ("annotations", "_meta") and len(path) == 3 and path[0] in _INDEXED_BY
+    is_optional_table = (key == "properties" and not SCHEMAS.isdisjoint(path)) or (
+        key in ("annotations", "_meta") and len(path) == 3 and path[0] in INDEXED_BY
     )
     if is_optional_table and [a, b] in ([UNSET, {}], [{}, UNSET]):
         return {}, {}
-    if key == "required" and not _SCHEMAS.isdisjoint(path):
+    if key == "required" and not SCHEMAS.isdisjoint(path):
         indexes = _index(a, None), _index(b, None)
-    elif len(path) == 1 and key in _INDEXED_BY:
-        indexes = _index(a, _INDEXED_BY[key]), _index(b, _INDEXED_BY[key])
+    elif len(path) == 1 and key in INDEXED_BY:
+        indexes = _index(a, INDEXED_BY[key]), _index(b, INDEXED_BY[key])
     elif len(path) == 3 and path[0] == "prompts" and key == "arguments":
         indexes = _index(a, "name"), _index(b, "name")
     else:
@@ -172,11 +175,19 @@ def _comparable(path: Path, a: Any, b: Any) -> tuple[Any, Any]:
     return (a, b) if None in indexes else indexes
 
 
+def json_in(text: Any) -> Object | list[Any] | None:
+    """The object or array that a text spells, if any."""
+    with suppress(ValueError, ArithmeticError, RecursionError):
+        if isinstance(text, str) and isinstance(value := load(text.encode()), dict | list):
+            return value
+    return None
+
+
 def _untitled(schema: Any, key: str) -> Any:
     """The schema without a title that pydantic made from a class name or a key. SDK 2.x omits those."""
     match schema:
         case {"title": str(title), **rest} if (
-            key in _SCHEMAS or title == key.title().replace("_", " ").strip()
+            key in SCHEMAS or title == key.title().replace("_", " ").strip()
         ):
             return rest
     return schema

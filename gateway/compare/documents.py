@@ -7,6 +7,8 @@ from gateway.protocol.envelope import LIST_KEYS, SERVER_INFO
 
 Object = dict[str, Any]
 
+INDEXED_BY = {"tools": "name", "prompts": "name", "resources": "uri", "resourceTemplates": "uriTemplate"}
+SCHEMAS = frozenset({"inputSchema", "outputSchema", "requestedSchema"})
 _FORM_KEYS = frozenset({"$schema", "type", "properties", "required"})
 
 

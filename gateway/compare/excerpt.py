@@ -89,7 +89,7 @@ class DifferenceGroup(NamedTuple):
 
 
 def grouped(differences: Iterable[Difference]) -> list[DifferenceGroup]:
-    """The groups, beginning with those at a place where the fewest tools differ."""
+    """The groups: the breaking ones first, and among them those at a place where the fewest tools differ."""
     groups: dict[tuple[tuple[paths.Pattern, Kind], bytes], DifferenceGroup] = {}
     times = Counter[tuple[paths.Pattern, Kind]]()
     for it in differences:
@@ -98,7 +98,9 @@ def grouped(differences: Iterable[Difference]) -> list[DifferenceGroup]:
             path, tool = ("tools", "*", *path[2:]), str(path[1])
         place = path, it.kind
         times[place] += 1
-        group = groups.setdefault((place, encode([it.a, it.b])), DifferenceGroup(it, []))
+        group = groups.setdefault((place, encode([it.a, it.b, it.reason])), DifferenceGroup(it, []))
         if group.first is not it:
             group.other_tools.append(tool)
-    return [groups[key] for key in sorted(groups, key=lambda key: times[key[0]])]
+    return [
+        groups[key] for key in sorted(groups, key=lambda key: (not groups[key].first.breaking, times[key[0]]))
+    ]

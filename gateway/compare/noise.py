@@ -3,7 +3,7 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from decimal import Decimal
 from typing import Any
@@ -19,6 +19,10 @@ _RANDOM_UUID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?[47][0-9a-f]{3}-?[89ab][0-
 _TIMESTAMP = re.compile(TIMESTAMP)
 _BASE64 = re.compile(r"(?=.*[a-z])(?=.*[A-Z])[\w+/=-]{16,}", re.ASCII)
 _DAY_SECONDS = 24 * 3600
+_PER_SECOND = (1, 10**3, 10**6, 10**9)
+VARIES = "<varies"
+_PLACEHOLDER = re.compile(rf"{VARIES}(?:, with ([^\w]+?))?>")
+_IN_IDS = "-_+/.:"
 _STRUCTURED = "$.structuredContent"
 _IN_CONTENT = re.compile(r"\$\.content(\[\d+\])(?:\.text(.*))?", re.DOTALL)
 
@@ -103,9 +107,11 @@ def _is_fresh(a: object, b: object) -> bool:
     """A step that runs once has no second control: only random UUIDs and the present time are excused."""
     if isinstance(a, str) and isinstance(b, str):
         return masked(a) == masked(b)
-    if isinstance(a, int | Decimal) and isinstance(b, int | Decimal):
-        return any(_is_now(a, unit) and _is_now(b, unit) for unit in (1, 10**3, 10**6, 10**9))
-    return False
+    return any(is_present_time(a, [unit]) and is_present_time(b, [unit]) for unit in _PER_SECOND)
+
+
+def is_present_time(value: object, units: Iterable[int] = _PER_SECOND) -> bool:
+    return isinstance(value, int | Decimal) and any(_is_now(value, unit) for unit in units)
 
 
 def _is_now(moment: int | Decimal, per_second: int = 1) -> bool:
@@ -123,6 +129,33 @@ def masked(text: str) -> str:
             return match[0]
 
     return _TIMESTAMP.sub(mask, _RANDOM_UUID.sub("<uuid>", text))
+
+
+def template_of(samples: list[str], ran_once: bool) -> str:
+    """The first text, with a placeholder wherever the others differ, and for the present time."""
+    first, *others = map(tokens, samples)
+    stretches = _varied(first, others)
+    if any(changes(first, other) is None for other in others):
+        return samples[0]
+    for at, word in enumerate(first):
+        is_fresh = masked(word) in (("<now>", "<uuid>") if ran_once else ("<now>",))
+        if is_fresh and not any(it.start <= at < it.stop for it in stretches):
+            stretches.append(_VariedStretch(at, at + 1, set()))
+    for it in sorted(stretches, key=lambda it: it.start, reverse=True):
+        seen = it.punctuation | set(re.findall(r"\W", "".join(first[it.start : it.stop])))
+        unusual = "".join(sorted(seen - set(_IN_IDS), key=lambda mark: (mark != ">", mark)))
+        first[it.start : it.stop] = [f"{VARIES}, with {unusual}>" if unusual else f"{VARIES}>"]
+    return "".join(first)
+
+
+def fits_template(template: str, text: str) -> bool:
+    """A placeholder stands for letters, digits, the punctuation of ids and times, and any that it names."""
+    parts = _PLACEHOLDER.split(template)
+    pattern = (
+        rf"[\w{re.escape(_IN_IDS + (part or ''))}]*" if at % 2 else re.escape(part)
+        for at, part in enumerate(parts)
+    )
+    return bool(re.fullmatch("".join(pattern), text))
 
 
 def without_echoes(found: Sequence[Difference]) -> list[Difference]:

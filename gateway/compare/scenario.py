@@ -144,14 +144,15 @@ class ScriptedAnswers:
 
     def __init__(self, step: Step, roots: tuple[str, ...]) -> None:
         self.questions: list[dict[str, Any]] = []
-        self._roots = roots
+        self.step = step
+        self.roots = roots
         self._answers = iter(step.answers)
         self._samples = iter(step.samples)
 
     async def __call__(self, method: str, params: dict[str, Any]) -> dict[str, Any]:
         self.questions.append({"method": method, "params": params})
         if method == "roots/list":
-            return {"roots": [{"uri": uri} for uri in self._roots]}
+            return {"roots": [{"uri": uri} for uri in self.roots]}
         if method == "sampling/createMessage":
             content = {"type": "text", "text": next(self._samples, "")}
             return {"role": "assistant", "content": content, "model": "scripted", "stopReason": "endTurn"}

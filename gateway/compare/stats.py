@@ -48,6 +48,11 @@ def shift(a_ms: Sequence[float], b_ms: Sequence[float], among: int = 1) -> Laten
     return LatencyShift(round(statistics.median(gaps), 3), gaps[rank - 1], gaps[-rank], measurable)
 
 
+def fewest_pairs(among: int) -> int:
+    """How many pairs of runs it takes before any shift can be `measurable`."""
+    return math.ceil(math.log2(2 * among / (1 - CONFIDENCE)))
+
+
 def fails_more_often(a_failed: Sequence[bool], b_failed: Sequence[bool], among: int = 1) -> bool:
     """Whether B failed in more runs than chance explains: the sign test, on the pairs that disagree."""
     only_a = [a for a, b in zip(a_failed, b_failed, strict=True) if a != b]

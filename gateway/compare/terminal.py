@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gateway.compare.excerpt import Excerpt, excerpts, grouped
-from gateway.compare.findings import KINDS, ComparisonFindings, StepFindings, some_of
+from gateway.compare.findings import KINDS, ComparisonFindings, StepFindings, effect_of, some_of
 from gateway.compare.study import ReportProgress
 from gateway.telemetry.caption import printable
 
@@ -54,10 +54,11 @@ def show(findings: ComparisonFindings, console: Console) -> None:
         console.print(
             Text.assemble((label, f"bold {colour}"), f"  {arm.version}  {printable(arm.description)}")
         )
-    console.print()
-    console.print(_behaviour(findings))
-    console.print()
-    console.print(_latency(findings))
+    console.print(Text(findings.route))
+    for table in (_answer(findings), _trials(findings), _behaviour(findings), _latency(findings)):
+        if table.row_count:
+            console.print()
+            console.print(table)
     for step in findings.steps:
         if step.differences:
             _show_differences(step, console)
@@ -66,6 +67,32 @@ def show(findings: ComparisonFindings, console: Console) -> None:
     console.print(findings.set_aside, style="dim")
     for sentence in findings.gaps(_TOOLS_NAMED):
         console.print(Text(sentence))
+
+
+def _answer(findings: ComparisonFindings) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(no_wrap=True)
+    table.add_column(overflow="fold")
+    table.add_row(Text("Moving from A to B", "bold"))
+    for (title, claims), colour in zip(
+        findings.answer.parts.items(), ("green", "red", "default"), strict=True
+    ):
+        for number, line in enumerate([it.text for it in claims] or ["Nothing that was measured."]):
+            table.add_row(Text("" if number else f"  {title}", f"bold {colour}"), Text(line))
+    return table
+
+
+def _trials(findings: ComparisonFindings) -> Table:
+    table = Table(box=box.HORIZONTALS, show_edge=False, pad_edge=False, show_lines=True)
+    for title in ("Trial", *(findings.trials[0].results if findings.trials else ())):
+        table.add_column(title, overflow="fold")
+    for trial in findings.trials:
+        cells = [(it.words, it.reason) for it in trial.results.values()]
+        notes = [(trial.name, f"Step: {trial.step}" if trial.step else ""), *cells]
+        table.add_row(
+            *(Text.assemble(text, (note and f"\n{printable(note)}", "dim")) for text, note in notes)
+        )
+    return table
 
 
 def _table(*columns: str, text_columns: tuple[str, ...]) -> Table:
@@ -81,29 +108,30 @@ def _pair(a: str, b: str) -> Text:
 
 
 def _behaviour(findings: ComparisonFindings) -> Table:
-    table = _table("Behaviour", "Exchanges", "Messages", "Bytes A", "Bytes B", text_columns=("Behaviour",))
+    counts = ("Exchanges", "Messages", "Bytes A", "Bytes B") if findings.cold_start else ()
+    table = _table("Behaviour", *counts, text_columns=("Behaviour",))
     for row in findings.costs:
         verdict = Text()
         if isinstance(row, StepFindings):
-            verdict = Text(row.verdict, "bold red" if row.differences else "green")
-        table.add_row(
-            Text(printable(row.name)),
-            verdict,
+            verdict = Text(row.verdict, "bold red" if findings.gate.failing(row) else "green")
+        cells = (
             _pair(str(row.a.exchanges), str(row.b.exchanges)),
             _pair(str(row.a.messages), str(row.b.messages)),
             Text(f"{row.a.bytes:,}", "yellow"),
             Text(f"{row.b.bytes:,}", "cyan"),
         )
+        table.add_row(Text(printable(row.name)), verdict, *cells[: len(counts)])
     return table
 
 
 def _latency(findings: ComparisonFindings) -> Table:
     gap = "B minus A, ms (95%)"
     table = _table("A p50", "A p95", "B p50", "B p95", gap, text_columns=(gap,))
-    for row in findings.costs:
+    for row in findings.costs if findings.cold_start else ():
         times = [
             Text(f"{ms:.2f}", colour)
             for side, colour in ((row.a, "yellow"), (row.b, "cyan"))
+            if side.latency
             for ms in (side.latency.p50_ms, side.latency.p95_ms)
         ]
         verdict = Text(row.latency_verdict, "" if row.shift and row.shift.measurable else "dim")
@@ -123,11 +151,12 @@ def _show_differences(step: StepFindings, console: Console) -> None:
     console.print(Text.assemble((printable(step.name), "bold"), f"  {step.failure_rates}".rstrip()))
     groups = grouped(step.differences)
     for difference, other_tools in groups[:_SHOWN_A_STEP]:
-        console.print(Text.assemble("  ", (printable(difference.path), "red"), f"  {KINDS[difference.kind]}"))
+        path = Text(printable(difference.path), "red" if difference.breaking else "green")
+        console.print(Text.assemble("  ", path, f"  {KINDS[difference.kind]}; {effect_of(difference)}"))
         if other_tools:
             console.print(Text(f"    also in {some_of(other_tools, _TOOLS_NAMED)}", "dim"))
-        for path in difference.also_at:
-            console.print(Text(f"    also at {printable(path)}", "dim"))
+        for echo in difference.also_at:
+            console.print(Text(f"    also at {printable(echo)}", "dim"))
         values = Table.grid(padding=(0, 1))
         values.add_column()
         values.add_column(overflow="fold")

@@ -1,11 +1,13 @@
 """One client's way to a server, with a record of all that crosses it."""
 
-from collections.abc import Iterable, Mapping
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from functools import cached_property
-from typing import Any
+from itertools import cycle
+from typing import Any, cast
 
 import aiohttp
-from msgspec import Struct
+from msgspec import UNSET, Struct
 
 from gateway.protocol.jsonrpc import Message, encode
 from gateway.settings.models import Limits, UpstreamSettings
@@ -27,6 +29,13 @@ class ArmTarget(Struct):
     headers: Mapping[str, str] = {}
     command: Command | None = None
     """A server on stdio, in place of the URL."""
+    way: str = "directly"
+    """How the server is reached, for the report."""
+    rtt_seconds: float = 0
+    replica: str = ""
+    """The URL of a second copy of the server."""
+    restart: Callable[[], Awaitable[None]] | None = None
+    """Restarts the server at the URL, if `compare` has started it."""
 
 
 class Crossing(Struct):
@@ -47,13 +56,25 @@ class Traffic(Struct):
 
 
 class Wire:
-    """Records one client's traffic. The client shows it the messages, and its connections the HTTP."""
+    """Records and delays one client's traffic. The client shows it messages, and its connections HTTP.
 
-    def __init__(self, target: ArmTarget) -> None:
+    A round trip's whole delay lies on the way out, which to the client is the same as half on each way.
+    """
+
+    def __init__(self, target: ArmTarget, alternates: bool = False) -> None:
+        """`alternates`: every second request goes to the target's replica."""
         self.target = target
+        self.alternates = alternates
+        self._sockets: set[asyncio.Transport] = set()
         self._traffic = Traffic()
         self._counted: dict[aiohttp.StreamReader, int] = {}
         """How much has been counted of each body that may still grow."""
+
+    async def send(self, message: Message) -> None:
+        self.cross(True, message)
+        # On stdio nothing acknowledges a notification, so the client loses no time over one.
+        if self.target.command and self.target.rtt_seconds and message.id is not UNSET:
+            await asyncio.sleep(self.target.rtt_seconds)
 
     def cross(self, sent: bool, message: Message) -> None:
         crossing = Crossing(sent, message, len(encode(message)))
@@ -61,8 +82,17 @@ class Wire:
         if self.target.command:
             self._traffic.size += crossing.size + len("\n")
 
-    def begin_exchange(self) -> None:
+    async def begin_exchange(self, socket: asyncio.Transport, is_tls: bool) -> None:
+        """A new connection costs one more round trip for TCP, and another for TLS 1.3."""
         self._traffic.exchanges += 1
+        trips = 1 if socket in self._sockets else 2 + is_tls
+        self._sockets.add(socket)
+        if self.target.rtt_seconds:
+            await asyncio.sleep(trips * self.target.rtt_seconds)
+
+    def drop_connections(self) -> None:
+        while self._sockets:
+            self._sockets.pop().abort()
 
     def count(self, body: bytes | None, reply: aiohttp.ClientResponse) -> None:
         request = reply.request_info
@@ -87,6 +117,9 @@ class WireConnection(Connection):
     def __init__(self, wire: Wire, url: str) -> None:
         super().__init__(UpstreamSettings(url=url, headers=dict(wire.target.headers)), LIMITS, False)
         self.wire = wire
+        has_replica = wire.alternates and url == wire.target.url != wire.target.replica
+        self._replica = WireConnection(wire, wire.target.replica) if has_replica else None
+        self._turns = cycle((None, self._replica))
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
@@ -97,7 +130,13 @@ class WireConnection(Connection):
 
         async def connect(request: aiohttp.ClientRequest, *others: Any, **named: Any) -> Any:
             connection = await take_from_pool(request, *others, **named)
-            self.wire.begin_exchange()
+            try:
+                await self.wire.begin_exchange(
+                    cast(asyncio.Transport, connection.transport), request.is_ssl()
+                )
+            except BaseException:
+                connection.close()
+                raise
             return connection
 
         session.connector.connect = connect  # type: ignore[method-assign, assignment]
@@ -106,9 +145,16 @@ class WireConnection(Connection):
     async def send(
         self, method: str, headers: Mapping[str, str], body: bytes | None, renewal: Renewal | None = None
     ) -> aiohttp.ClientResponse:
+        if replica := next(self._turns):
+            return await replica.send(method, headers, body, renewal)
         reply = await super().send(method, headers, body, renewal)
         self.wire.count(body, reply)
         return reply
+
+    async def close(self) -> None:
+        if self._replica:
+            await self._replica.close()
+        await super().close()
 
 
 def _size_of_head(start: str, headers: Iterable[tuple[Any, Any]]) -> int:

@@ -15,6 +15,8 @@ EMPTY = {
     "resources/templates/list": {"resourceTemplates": []},
 }
 
+MODERN_ONLY = {"initialize": lambda exchange: exchange.error(-32022, "Unsupported version", status=400)}
+
 
 def compare(*arguments, env=None):
     return run(ERAGATE, "compare", "--repeats", 6, *arguments, env={"COLUMNS": "120", **(env or {})})
@@ -40,6 +42,50 @@ async def test_with_no_arguments_both_eras_delete_the_same_note_from_fresh_data(
         assert len(deletion[arm]["latency"]["samples_ms"]) == 1
     assert titles(report["cold_start"]["a"])[0] == "initialize"
     assert titles(report["cold_start"]["b"]) == ["tools/list", "result"]
+
+
+async def test_a_call_costs_one_round_trip_in_both_arms_and_a_handshake_two_more(tmp_path):
+    (file := tmp_path / "s.toml").write_text('lists = false\n[[steps]]\nresource = "notes://note-1"\n')
+    report = json.loads((await compare("--scenario", file, "--rtt", 50, "--repeats", 12, "--json", "-"))[1])
+
+    def round_trips(cost):
+        """A busy machine only adds time, so the quickest run shows the delay. A timer can be 1 ms early."""
+        return [min(cost[arm]["latency"]["samples_ms"]) // 49 for arm in "ab"]
+
+    assert round_trips(report["steps"][0]) == [1, 1]
+    # Both connect and list. Only A sends initialize, and says that it is initialized.
+    assert round_trips(report["cold_start"]) == [4, 2]
+    assert (
+        report["route"] == "Both arms were reached directly, over HTTP, with 50 ms added to each round trip."
+    )
+
+
+async def test_the_bundled_study_opens_with_its_answer_and_tries_each_mishap():
+    status, output, errors = await compare("--trials", "--rtt", 5, "--repeats", 2, "--json", "-")
+    report = json.loads(output)
+    assert (status, errors.index("Gains") < errors.index("Trial") < errors.index("p50")) == (0, True)
+    finished, again = ("finished", 1), "finished after starting again"
+    results = {
+        arm: [(it[arm]["outcome"], it[arm]["first_rounds"]) for it in report["trials"]]
+        for arm in ("a", "b", "a_with_store")
+    }
+    assert results["a"] == [(again, 1), (again, 2), finished, ("failed", 0)]
+    assert results["b"] == results["a_with_store"] == [finished] * 4
+    assert [it["rests_on"] for it in report["answer"]["gains"]].count("trials") == 3
+
+
+async def test_a_trial_takes_no_step_that_may_write_and_says_what_it_lacks(tmp_path):
+    (file := tmp_path / "s.toml").write_text('lists = false\n[[steps]]\ntool = "pay"\n')
+    async with ScriptedServer(answers=EMPTY | {"tools/call": {"content": []}}) as server:
+        options = "--scenario", file, "--trials", "--b-replica", server.url, "--json", "-"
+        trials = json.loads((await compare(server.url, server.url, *options))[1])["trials"]
+    assert len(server.received("tools/call")) == 2
+    assert {it[arm]["outcome"] for it in trials for arm in "ab"} == {"not run"}
+    assert "only what it has started" in trials[0]["a"]["reason"]
+    assert ("--a-replica" in trials[3]["a"]["reason"], "repeatable" in trials[3]["b"]["reason"]) == (
+        True,
+        True,
+    )
 
 
 async def test_the_example_scenario_runs():
@@ -84,10 +130,10 @@ async def test_each_arm_gets_its_own_credentials_and_the_reports_get_none(tmp_pa
 
 
 async def test_credentials_pass_through_the_gateway_to_an_upstream():
-    async with ScriptedServer(answers=EMPTY) as server:
+    async with ScriptedServer(answers=EMPTY | MODERN_ONLY) as server:
         options = "--token-env", "TOKEN", "--a-header-env", "X-Key:KEY", "--b-header-env", "X-Key:KEY"
         status, output, _ = await compare("--upstream", server.url, *options, env={"TOKEN": "t", "KEY": "k"})
-    assert (status, "through eragate" in output) == (0, True)
+    assert (status, "Both arms were reached through eragate" in output) == (0, True)
     assert {(it.headers["Authorization"], it.headers["X-Key"]) for it in server.exchanges} == {
         ("Bearer t", "k")
     }
@@ -105,7 +151,7 @@ async def test_a_server_that_is_down_is_status_2():
         url = f"http://127.0.0.1:{closed.getsockname()[1]}/mcp"
         status, output, errors = await compare("--upstream", url)
     assert (status, output) == (2, "")
-    assert errors.startswith(f"eragate: Arm B ({url}, direct), connecting: ")
+    assert errors.startswith(f"eragate: Arm B ({url}), connecting: ")
 
 
 async def test_a_command_is_named_by_what_it_runs_and_without_its_secret():
@@ -116,8 +162,7 @@ async def test_a_command_is_named_by_what_it_runs_and_without_its_secret():
 
 
 async def test_a_version_that_the_server_lacks_is_status_2():
-    refusal = {"initialize": lambda exchange: exchange.error(-32022, "Unsupported version", status=400)}
-    async with ScriptedServer(answers=refusal) as server:
+    async with ScriptedServer(answers=MODERN_ONLY) as server:
         status, _, errors = await compare(server.url, server.url, "--a-version", "2025-06-18")
     assert (status, "Arm A" in errors, "refused initialize: Unsupported version" in errors) == (2, True, True)
 
@@ -129,6 +174,10 @@ async def test_a_version_that_the_server_lacks_is_status_2():
         (["--upstream", "localhost:9000"], "not an http(s) URL"),
         (["--html", "no/such/report.html"], "there is no folder"),
         (["--write-scenario", "-", "--json", "-"], "compares nothing"),
+        (["--save", "-"], "takes one server"),
+        (["absent.json", "absent.json"], "Cannot read absent.json"),
+        (["README.md", "README.md", "--max-slower", "5"], "A saved file has no times"),
+        (["absent.json", "absent.json", "--json", "absent.json"], "would be replaced"),
         (["--token-env", "ERAGATE_TEST_UNSET"], "ERAGATE_TEST_UNSET"),
     ],
 )
@@ -145,7 +194,8 @@ async def test_a_clock_in_a_cacheable_result_is_noise_through_the_gateway_too():
         exchange.result(contents=contents, ttlMs=60_000, cacheScope="public")
 
     listed = {"resources": [{"uri": "clock://now", "name": "now"}]}
-    async with ScriptedServer(answers=EMPTY | {"resources/list": listed, "resources/read": read}) as server:
+    answers = EMPTY | MODERN_ONLY | {"resources/list": listed, "resources/read": read}
+    async with ScriptedServer(answers=answers) as server:
         status, output, _ = await compare("--upstream", server.url)
     assert (status, "1 noisy field" in output) == (0, True), output
 

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from tests.adapters.legacy.servers.runs import Runs
-from tests.support.peers import sdk1_python
+from tests.support.peers import junit_python, sdk1_python
 from tests.support.processes import ERAGATE, run, server_process
+from tests.support.real_servers import new_git, old_git
 
 LIBRARY = Path(__file__).with_name("compare_peers") / "library.py"
 
@@ -47,6 +48,58 @@ async def test_a_command_that_exits_on_the_probe_is_compared_with_a_url_and_leav
     assert (status, report["a"]["version"], report["b"]["version"]) == (1, "2026-07-28", "2025-11-25")
     assert runs.started() and not runs.alive()
     assert "secret" not in json.dumps(report)
+
+
+READ_JUNIT = """
+import json, sys, junitparser
+[suite] = junitparser.JUnitXml.fromfile(sys.argv[1])
+cases = {it.name: [[each.text for each in it.result], it.system_out] for it in suite}
+print(json.dumps([suite.tests, suite.failures, cases]))
+"""
+
+
+async def test_a_real_port_is_gated_against_the_saved_file_of_a_server_that_is_gone(tmp_path):
+    (gone := tmp_path / "python").write_text(f'#!/bin/sh\nexec {shlex.join(old_git())} "$@"\n')
+    gone.chmod(0o700)
+    saved, junit = tmp_path / "git.json", tmp_path / "junit.xml"
+    assert (await run(ERAGATE, "compare", "--a-command", gone, "--save", saved))[0] == 0
+    gone.unlink()
+
+    gate = saved, "--b-command", shlex.join(new_git()), "--fail-on", "breaking"
+    status, report = await compare(*gate, "--junit", junit)
+    found = {it["path"]: it["breaking"] for step in report["steps"] for it in step["differences"]}
+    narrower = "$.tools.git_add.inputSchema.properties.files.minItems"
+    hints = {f"$.tools.{name}.annotations": False for name in report["tools_not_called"]}
+    assert (status, len(hints)) == (1, 12)
+    assert found == {narrower: True, "$.tools.git_show.description": False, **hints}
+
+    tests, failures, cases = json.loads((await run(junit_python(), "-c", READ_JUNIT, junit))[1])
+    assert (tests, failures, list(cases)) == (4, 1, [step["name"] for step in report["steps"]])
+    [failure], allowed = cases["tools/list"]
+    assert (failure.startswith(f"{narrower} is breaking"), len(allowed.splitlines())) == (True, 13)
+    assert (await compare(*gate, "--ignore", narrower))[0] == 0
+
+
+DYING = """
+import json, sys
+for line in sys.stdin:
+    request = json.loads(line)
+    if request.get("params", {}).get("name") in sys.argv:
+        sys.exit(3)
+    greeting = {"protocolVersion": "2025-11-25", "capabilities": {}}
+    if "id" in request:
+        result = greeting if request["method"] == "initialize" else {"tools": [], "content": []}
+        refusal = {"error": {"code": -32601, "message": "No"}} if request["method"][0] in "pr" else None
+        answer = refusal or {"result": result}
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
+"""
+
+
+async def test_a_step_that_kills_its_command_differs_and_the_next_gets_a_new_one(tmp_path):
+    (file := tmp_path / "s.toml").write_text('[[steps]]\ntool = "fatal"\n[[steps]]\ntool = "fine"\n')
+    server = line(sys.executable, "-c", DYING)
+    _, report = await compare("--a-command", server, "--b-command", f"{server} fatal", "--scenario", file)
+    assert [(it["name"], len(it["differences"])) for it in report["steps"]][1:] == [("fatal", 1), ("fine", 0)]
 
 
 @pytest.mark.parametrize(

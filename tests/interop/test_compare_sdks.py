@@ -47,10 +47,12 @@ async def test_a_1x_server_is_the_same_as_its_faithful_2x_port_and_differs_from_
         assert exact["also_at"] == ["$.content[0].text.books"]
 
 
-async def test_a_2x_server_is_the_same_through_the_gateway_as_direct():
+async def test_a_server_of_both_eras_is_reached_directly_by_both_clients():
     async with server_process(sys.executable, LIBRARY) as server:
         report, found = await compare("--upstream", server.url, *SCENARIO)
-    assert found == set()
+    assert report["route"].startswith("Both arms were reached directly")
+    # The SDK cannot give a tool's own `InputRequiredResult` to a legacy client.
+    assert {step for step, _ in found} == {"shelves"}
     assert captions(report, "borrow", "a")[1]["title"] == "elicitation/create"
 
 

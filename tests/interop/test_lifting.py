@@ -111,7 +111,7 @@ async def test_compare_shows_both_versions_of_a_legacy_server():
             ERAGATE, "compare", "--upstream", server.url, "--json", "-", "--repeats", "2"
         )
     assert status == 0, errors
-    assert re.search(r"direct.*2025-11-25.*lifted by eragate.*2026-07-28", output, re.DOTALL), output
+    assert re.search(r"through eragate.*2025-11-25.*lifted by eragate.*2026-07-28", output, re.DOTALL), output
 
 
 async def test_check_says_what_a_modern_client_loses():

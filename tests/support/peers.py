@@ -65,6 +65,11 @@ def installer(name):
     return _existing(PEERS / "installers/bin" / name, f"needs {name}, which `make ci-peers` installs")
 
 
+def junit_python():
+    """The interpreter that has junitparser."""
+    return _existing(PEERS / "junit/bin/python", "needs junitparser, which `make ci-peers` installs")
+
+
 def newest_python():
     return _existing(PEERS / "python-newest/bin/python", "needs the newest Python, which .ci/run installs")
 

@@ -57,12 +57,18 @@ class LegacyClient:
             session.listen(self._take)
 
     async def call(self, method: str, params: dict[str, Any], answer: Answer) -> Response:
-        assert self._session
+        if self._session is None:
+            raise CannotRun("It has opened no session")
         self._answer = answer
         if self._listens and not method.endswith("/list"):
             await self._session.until_listening()
         request = Message("2.0", next(self._ids), method, fields(**params))
         return await self._session.request(request, self._take, can_ask=True)
+
+    async def cut(self) -> None:
+        self.wire.drop_connections()
+        if self.wire.target.command and self._session:
+            await self._link.end(self._session.remote, Caller())
 
     async def close(self) -> None:
         if self._session:
@@ -120,18 +126,18 @@ class _LinkOnWire:
         return getattr(self._link, name)
 
     async def open(self, caller: Caller, initialize: Message) -> tuple[Response, ServerSession]:
-        self._wire.cross(True, initialize)
+        await self._wire.send(initialize)
         response, remote = await self._link.open(caller, initialize)
         return self._answered(initialize, response), remote
 
     async def request(
         self, remote: ServerSession, caller: Caller, request: Message, deliver: Deliver, can_ask: bool
     ) -> Response:
-        self._wire.cross(True, request)
+        await self._wire.send(request)
         return self._answered(request, await self._link.request(remote, caller, request, deliver, can_ask))
 
     async def tell(self, remote: ServerSession, caller: Caller, message: Message) -> None:
-        self._wire.cross(True, message)
+        await self._wire.send(message)
         await self._link.tell(remote, caller, message)
 
     def _answered(self, request: Message, response: Response) -> Response:

@@ -15,6 +15,7 @@ from rich.console import Console
 
 from gateway.compare import terminal
 from gateway.compare.arm import Arm, ArmTarget
+from gateway.compare.findings import Gate
 from gateway.compare.page import render
 from gateway.compare.scenario import NOTES_SCENARIO, Scenario, read_scenario, vouched_tools
 from gateway.compare.study import study
@@ -46,15 +47,15 @@ def shop(tools=(STOCK, ORDER), call=None, amount=BIG, **answers):
     return ScriptedServer(tools, answers={**lacking, "tools/call": call or stock, **answers})
 
 
-async def compare(a, b, *steps, repeats=6, seconds=30, **scenario):
+async def compare(a, b, *steps, repeats=6, seconds=30, rtt=0, gate=None, **scenario):
     async with a, b:
         first, second = (
-            Arm(name, ArmTarget(name, it.url, "2026-07-28"), None, seconds)
+            Arm(name, ArmTarget(name, it.url, "2026-07-28", rtt_seconds=rtt), None, seconds)
             for name, it in (("A", a), ("B", b))
         )
         async with first, second:
             written = Scenario(steps=steps, **scenario) if steps else None
-            return await study(first, second, written, (), repeats, lambda *_: None)
+            return await study(first, second, written, (), repeats, lambda *_: None, gate or Gate())
 
 
 def located(findings):
@@ -252,7 +253,7 @@ async def test_a_tool_that_only_fails_is_no_evidence():
     a, b = (failing_when(lambda _: True) for _ in "ab")
     findings = await compare(a, b)
     assert (findings.same, findings.tone) == (True, "unproven")
-    assert findings.verdict.endswith("1 of 2 tools tried, of which 1 only failed")
+    assert findings.verdict.endswith("1 of 2 tools tried, of which 1 tool only failed")
 
 
 async def test_a_step_that_is_switched_off_is_not_run_and_is_counted():
@@ -413,16 +414,95 @@ async def test_the_bytes_reported_are_those_that_crossed_the_socket():
         ),
         (lambda it: it.http(200, "{"), "HTTP 200"),
         (lambda it: it.http(307), "redirect"),
-        (lambda it: it.http(403), "HTTP 403.*--token-env"),
+        (lambda it: it.http(403), "HTTP 403"),
         (lambda it: it.drop(), "connection"),
         (lambda it: it.input_required({"again": form()}), "after 10 rounds"),
         (lambda it: None, r"no answer within --seconds \(2\)"),
     ],
 )
 @pytest.mark.usefixtures("steady_clock")
-async def test_an_arm_that_cannot_be_run_is_named_with_the_step_and_the_cause(answer, cause):
-    with pytest.raises(CannotRun, match=f"Arm B .*step 'stock': .*{cause}"):
-        await compare(shop(), shop(call=answer), seconds=2)
+async def test_a_step_without_an_answer_differs_and_the_rest_is_reported(answer, cause):
+    def server(stock):
+        return shop(call=lambda it: stock(it) if it.params["name"] == "stock" else it.result(text("ok")))
+
+    a, b = server(lambda it: it.result(text("ok"))), server(answer)
+    findings = await compare(a, b, {"tool": "stock"}, {"tool": "order"}, seconds=2)
+    _, stock, order = findings.steps
+    [difference] = stock.differences
+    assert (difference.breaking, stock.b.runs, order.verdict, findings.passed) == (True, 1, "same", False)
+    assert re.search(cause, difference.b["error"]["message"])
+
+
+async def test_two_arms_that_give_no_answer_are_not_the_same_whatever_is_ignored():
+    a, b = (shop(call=lambda it: it.drop()) for _ in "ab")
+    assert located(await compare(a, b, {"tool": "stock"}, ignore=["$"])) == {("stock", "$", "outcome")}
+
+
+async def test_a_list_that_b_does_not_answer_differs():
+    findings = await compare(shop(), shop(**{"prompts/list": lambda it: it.drop()}))
+    assert located(findings) == {("prompts/list", "$", "outcome")}
+
+
+async def test_a_refused_token_ends_the_run_and_names_the_arm_and_the_step():
+    with pytest.raises(CannotRun, match=r"Arm B .*step 'stock': .*HTTP 401.*--token-env"):
+        await compare(shop(), shop(call=lambda it: it.http(401)))
+
+
+async def test_the_gate_can_let_compatible_differences_pass():
+    def port():
+        return shop([tool("stock", item={"type": "string"}, limit={}) | READ_ONLY, ORDER, tool("new")])
+
+    assert not (await compare(shop(), port())).passed
+    findings = await compare(shop(), port(), gate=Gate("breaking"))
+    assert (findings.same, findings.passed) == (False, True)
+    assert "2 differences (none breaking)" in findings.verdict
+    assert not (await compare(port(), shop(), gate=Gate("breaking"))).passed
+
+
+async def test_only_a_measurable_delay_past_the_limit_fails():
+    def server(seconds):
+        loop = asyncio.get_running_loop()
+        return shop(call=lambda it: loop.call_later(seconds, it.result, text("ok")))
+
+    findings = await compare(server(0), server(0.2), repeats=8, gate=Gate(max_slower=50))
+    stock = findings.steps[1]
+    assert (findings.same, findings.passed, findings.verdict.startswith("Too slow")) == (True, False, True)
+    assert any("(stock) is" in it.text and "slower" in it.text for it in findings.answer.loses)
+    assert "Slower than --max-slower 50: stock" in printed(findings)
+    assert not Gate(max_slower=1e8).too_slow(stock)
+    stock.shift.measurable = False
+    assert not Gate(max_slower=0).too_slow(stock)
+    with pytest.raises(CannotRun, match="needs --repeats 7"):
+        await compare(server(0), server(0), gate=Gate(max_slower=50))
+
+
+async def test_a_server_differs_measurably_from_itself_in_about_one_comparison_in_twenty():
+    async with (
+        shop() as server,
+        Arm("A", ArmTarget("A", server.url), None, 30) as a,
+        Arm("B", ArmTarget("B", server.url), None, 30) as b,
+    ):
+        results = [await study(*arms, None, (), 10, lambda *_: None) for arms in [(a, b), (b, a)] * 10]
+    assert all(it.same for it in results)
+    # At one in twenty, seven or more come up once in 30,000 runs.
+    assert sum(any(cost.shift.measurable for cost in it.costs) for it in results) < 7
+
+
+async def test_the_coverage_counts_reads_and_prompts():
+    def server():
+        return shop(
+            **{
+                "resources/list": {"resources": [{"uri": f"x://{n}", "name": "x"} for n in (1, 2)]},
+                "prompts/list": {"prompts": [{"name": "p"}, {"name": "q"}]},
+                "resources/read": {"contents": []},
+                "prompts/get": {"messages": []},
+            }
+        )
+
+    steps = {"tool": "stock"}, {"resource": "x://1"}, {"resource": "x://from/template"}, {"prompt": "p"}
+    findings = await compare(server(), server(), *steps, repeats=2)
+    assert findings.verdict.endswith("1 of 2 tools, 2 of 3 resources, 1 of 2 prompts tried")
+    assert findings.gaps(8)[:2] == ["Not called: order, q.", "Not read: x://2."]
 
 
 HOSTILE = "<script>document.title='owned'</script><img src=x>[red]{{7*7}}\x1b[2J\u202e"
@@ -477,7 +557,10 @@ async def test_the_report_renders_in_a_browser_from_one_file_with_server_text_as
         await tab.goto(file.as_uri())
 
         verdict = tab.locator("h1")
-        assert await verdict.inner_text() == "Different: 3 differences in 1 of 2 steps; 1 of 1 tool tried"
+        assert (
+            await verdict.inner_text()
+            == "Different: 3 differences (2 breaking) in 1 of 2 steps; 1 of 1 tool tried"
+        )
         assert (await verdict.bounding_box())["y"] < 60
         assert "<script>document.title='owned'</script>" in await tab.locator(".diffs.real").inner_text()
         assert await tab.locator("script, img").count() == 0
@@ -493,3 +576,11 @@ async def test_the_report_renders_in_a_browser_from_one_file_with_server_text_as
         assert await tab.evaluate("document.documentElement.scrollWidth") <= 390
         assert await tab.locator(".scroll").evaluate("it => it.scrollWidth <= it.clientWidth")
         assert (await tab.locator(".real .value").first.bounding_box())["width"] > 300
+        assert await tab.locator("svg text").evaluate_all(
+            "all => all.map(it => it.getBoundingClientRect()).every(it => it.left >= 12 && it.right <= 378)"
+        )
+
+        assert not await tab.locator("#step-2").is_visible()
+        await tab.click(".costs a:text('tools/list')")
+        await tab.locator("#step-2 .sequence").first.wait_for(state="visible")
+        assert await tab.locator("li code").first.evaluate("it => getComputedStyle(it).textAlign") == "left"

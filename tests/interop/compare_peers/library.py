@@ -1,8 +1,10 @@
 """A server on the official SDK 1.x, or, run by an interpreter that has SDK 2.x, its port.
 
-`sse` serves HTTP+SSE. `slip` gives the port a bug.
+`sse` serves HTTP+SSE. `slip` gives the port a bug, and `keyed` a state key that outlasts its process.
+`journal=FILE` is where each process notes what it asks and lends.
 """
 
+import os
 import socket
 import sys
 import time
@@ -17,12 +19,20 @@ from pydantic import BaseModel
 PORTED = version("mcp") >= "2"
 if PORTED:
     from mcp.server.mcpserver import Context, Elicit, MCPServer, Resolve
+    from mcp.server.request_state import RequestStateSecurity
 else:
     from mcp.server.fastmcp import Context
     from mcp.server.fastmcp import FastMCP as MCPServer
 
-server = MCPServer("library", log_level="CRITICAL")
+KEYED = {"request_state_security": RequestStateSecurity(keys=["k" * 32])} if "keyed" in sys.argv else {}
+server = MCPServer("library", log_level="CRITICAL", **KEYED)
 READ_ONLY = types.ToolAnnotations.model_validate({"readOnlyHint": True})
+
+
+def note(event):
+    for file in (it.removeprefix("journal=") for it in sys.argv if it.startswith("journal=")):
+        with open(file, "a") as journal:
+            print(event, os.getpid(), file=journal)
 
 
 class Holdings(BaseModel):
@@ -53,11 +63,14 @@ def recommend(topic: str = "anything") -> str:
 
 if PORTED:
 
-    def how_long(title: str) -> Elicit[Loan]:
+    def how_long(title: str, context: Context) -> Elicit[Loan]:
+        if not context.input_responses:
+            note("asked")
         return Elicit(f"Borrow {title} for how long?", Loan)
 
     @server.tool()
     async def borrow(title: str, loan: Annotated[Loan, Resolve(how_long)]) -> str:
+        note("lent")
         return f"{title}, for {loan.days} days"
 
     @server.tool()
@@ -70,7 +83,9 @@ else:
 
     @server.tool()
     async def borrow(title: str, context: Context) -> str:
+        note("asked")
         loan = (await context.elicit(f"Borrow {title} for how long?", Loan)).data
+        note("lent")
         return f"{title}, for {loan.days} days"
 
     @server.tool()
