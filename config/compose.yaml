@@ -52,7 +52,7 @@ services:
 
   valkey:
     image: docker.io/valkey/valkey:9
-    # docs/scaling.md gives the reason for each option.
+    # docs/production.md gives the reason for each option.
     command: [valkey-server, --requirepass, *password, --appendonly, "yes", --appendfsync, always,
               --maxmemory, 1gb, --maxmemory-policy, noeviction]
     volumes:

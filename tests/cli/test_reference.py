@@ -71,8 +71,8 @@ def test_the_compatibility_table_says_what_the_reshaping_does():
         assert f"| {feature} | {' | '.join(fates[feature] for fates in by_version)} |" in COMPATIBILITY
 
 
-def test_the_spellings_of_roots_on_the_roots_page_are_understood():
-    rows = [re.findall("`(.*?)`", row) for row in re.findall(r"^\| `file:.*", MANUAL["roots.md"], re.M)]
+def test_the_spellings_of_roots_in_the_manual_are_understood():
+    rows = [re.findall("`(.*?)`", row) for row in re.findall(r"^\| `file:.*", MANUAL["serve.md"], re.M)]
     assert rows
     for normal, *others in rows:
         for uri in others:
