@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import aiohttp
 from msgspec import UNSET, Struct
+from yarl import URL
 
 from gateway.protocol.jsonrpc import Message, encode
 from gateway.settings.models import Limits, UpstreamSettings
@@ -114,12 +115,15 @@ class Wire:
 class WireConnection(Connection):
     """The gateway's own connections to a URL, which show a wire each of their exchanges."""
 
-    def __init__(self, wire: Wire, url: str) -> None:
+    def __init__(self, wire: Wire, url: str, is_twin: bool = False) -> None:
         super().__init__(UpstreamSettings(url=url, headers=dict(wire.target.headers)), LIMITS, False)
         self.wire = wire
-        has_replica = wire.alternates and url == wire.target.url != wire.target.replica
-        self._replica = WireConnection(wire, wire.target.replica) if has_replica else None
-        self._turns = cycle((None, self._replica))
+        self._twin = (
+            WireConnection(wire, _twin_of(url, wire.target), True)
+            if wire.alternates and not is_twin
+            else None
+        )
+        self._turns = cycle((None, self._twin))
 
     @cached_property
     def _session(self) -> aiohttp.ClientSession:
@@ -145,16 +149,24 @@ class WireConnection(Connection):
     async def send(
         self, method: str, headers: Mapping[str, str], body: bytes | None, renewal: Renewal | None = None
     ) -> aiohttp.ClientResponse:
-        if replica := next(self._turns):
-            return await replica.send(method, headers, body, renewal)
+        if twin := next(self._turns):
+            return await twin.send(method, headers, body, renewal)
         reply = await super().send(method, headers, body, renewal)
         self.wire.count(body, reply)
         return reply
 
     async def close(self) -> None:
-        if self._replica:
-            await self._replica.close()
+        if self._twin:
+            await self._twin.close()
         await super().close()
+
+
+def _twin_of(url: str, target: ArmTarget) -> str:
+    """The same place at the other replica. On HTTP+SSE, either of them may have named an endpoint."""
+    if url == target.url:
+        return target.replica
+    other = target.replica if URL(url).origin() == URL(target.url).origin() else target.url
+    return str(URL(other).join(URL(url).relative()))
 
 
 def _size_of_head(start: str, headers: Iterable[tuple[Any, Any]]) -> int:

@@ -65,3 +65,12 @@ async def test_a_dropped_connection_and_replicas_that_share_no_state_key(tmp_pat
     assert (journal(a).count("asked 1"), journal(a)[-1]) == (2, "lent 1")
     assert results(report, "b") == [("not run", 0), ("not run", 0), ("finished", 1), ("failed", 2)]
     assert journal(b) == ["asked 1", "lent 1", "asked 1", "asked 1"]
+
+
+async def test_on_http_sse_the_messages_alternate_too(trials):
+    async with (
+        server_process(sdk1_python(), LIBRARY, "sse") as server,
+        server_process(sdk1_python(), LIBRARY, "sse") as replica,
+    ):
+        _, report = await compare(server.url, server.url, "--a-replica", replica.url, *trials)
+    assert results(report, "a")[2:] == [(AGAIN, 2), ("failed", 0)]
