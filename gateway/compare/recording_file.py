@@ -15,7 +15,7 @@ from gateway.protocol.jsonrpc import load
 from gateway.protocol.rounds import ELICIT, ROOTS, SAMPLE
 from gateway.settings.documents import as_list, at
 from gateway.settings.models import MIB, CannotRun
-from gateway.settings.secrets import replace_privately
+from gateway.settings.secrets import SHORTEST_SECRET, replace_privately
 from gateway.telemetry.redaction import UNLISTED, ListedTools, Redactor, ToolTraits, secret_fields
 
 STEP_KEYS = {"tools/call": "tool", "prompts/get": "prompt", "resources/read": "resource"}
@@ -29,8 +29,7 @@ _REDACTED = "Switched off: REDACTED stands where a value looked like a credentia
 _UNLISTED = "Switched off: the gateway had not seen the tool listed, so any argument might be a password."
 _READ = ToolTraits(read_only=True, secret_arguments=frozenset())
 """A prompt or a resource, neither of which has a schema."""
-_SHORTEST_TOKEN = 8
-"""A shorter token would match ordinary text."""
+
 
 STEPS = 500
 STEPS_A_KIND = 20
@@ -83,7 +82,7 @@ def kind_of(mount: str, method: str, name: str) -> tuple[str, str, str]:
 
 def as_step(call: RecordedCall, traits: ToolTraits, secrets: tuple[str, ...]) -> tuple[Step, list[str]]:
     """The step and its comments. Raises `ValueError` for a call that no step can express."""
-    redactor = Redactor([it for it in secrets if len(it) >= _SHORTEST_TOKEN])
+    redactor = Redactor([it for it in secrets if len(it) >= SHORTEST_SECRET])
     given = load(call.arguments) or {}
     arguments = redactor.clean(given, traits.secrets_among(given))
     roots, answers, samples = None, [], []

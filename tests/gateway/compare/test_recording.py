@@ -10,14 +10,21 @@ from filelock import FileLock
 
 from gateway.compare.arm import Arm, ArmTarget
 from gateway.compare.recording import CALL_BYTES, Recorder, Recording
-from gateway.compare.recording_file import FILE_BYTES, STEPS, STEPS_A_KIND, AnsweredQuestion, RecordedCall
+from gateway.compare.recording_file import (
+    FILE_BYTES,
+    STEPS,
+    STEPS_A_KIND,
+    AnsweredQuestion,
+    RecordedCall,
+    as_step,
+)
 from gateway.compare.scenario import Step, read_scenario
 from gateway.compare.study import study
 from gateway.front.tapped import TappedClient, TappedServer
 from gateway.protocol.envelope import envelope
 from gateway.protocol.jsonrpc import encode, fields
 from gateway.settings.models import CannotRun, Limits, UpstreamSettings
-from gateway.telemetry.redaction import LIST_BYTES
+from gateway.telemetry.redaction import LIST_BYTES, ToolTraits
 from gateway.telemetry.report import Client
 from gateway.upstream.seam import Caller, Request, ignore
 from tests.support.peers import ROOT
@@ -343,3 +350,9 @@ async def test_workers_share_a_file_and_a_killed_one_loses_nothing_that_it_wrote
     written = {"a": 21, "b": 100, "shared": 100}
     assert {f"{name}-{number}" for name, count in written.items() for number in range(count)} <= set(tools)
     assert len(tools) == len(set(tools))
+
+
+def test_a_callers_token_of_six_characters_is_removed_as_any_secret_is():
+    call = RecordedCall("", "tools/call", "echo", b'{"text": "mine is s3cr3t"}')
+    step, _ = as_step(call, ToolTraits(True, frozenset()), ("s3cr3t",))
+    assert step.arguments == {"text": "REDACTED"}
