@@ -9,6 +9,7 @@ import pytest
 
 from gateway.app.gateway import Gateway
 from gateway.protocol.envelope import LISTEN
+from gateway.store.base import StoreError
 from tests.adapters.legacy.relay_peer import LegacyServer, relaying, settings
 from tests.faults.deployment import eventually
 from tests.faults.transports import initialize, joined, over
@@ -150,6 +151,32 @@ async def test_an_old_server_is_told_of_sessions_that_expire(store, tmp_path, st
         steady_clock.skip(900)
         ended = await old.next("DELETE")
         assert (ended.headers["Mcp-Session-Id"], ended.headers["Authorization"]) == ("old-1", "Bearer hers")
+
+
+@pytest.mark.parametrize("mishap", ["a late write", "an outage at expiry", "an earlier outage"])
+async def test_an_old_server_is_told_of_an_expiry_whatever_befell_the_store(mishap, tmp_path, steady_clock):
+    async def fail(*_):
+        raise StoreError("The store is down")
+
+    idle = {"limits": {"session_idle_seconds": 600}, "store": str(tmp_path / "sessions.db")}
+    async with LegacyServer() as old, relaying(old, **idle) as gateway:
+        async with wire.Client(gateway.url) as client:
+            await client.request("initialize", HELLO).result()
+        sessions = gateway.core.adapter.sessions
+        with pytest.MonkeyPatch.context() as patch:
+            if mishap == "a late write":
+                [session] = sessions._known.values()
+                await sessions.store.touch(session.id, session.lifetime + 300)
+            elif mishap == "an outage at expiry":
+                patch.setattr(sessions.store, "load", fail)
+            else:
+                sessions.missed()
+            steady_clock.skip(900)
+            await sessions._expire_idle()
+        if mishap != "an earlier outage":
+            assert old.count("DELETE") == 0
+            steady_clock.skip(300)
+        assert (await old.next("DELETE")).headers["Mcp-Session-Id"] == "old-1"
 
 
 async def test_an_old_server_is_told_of_a_session_that_cannot_be_stored():

@@ -6,6 +6,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from time import time
 
 from msgspec.structs import replace
@@ -375,23 +376,27 @@ class Sessions:
                 runtime.spawn(call.fail(internal(reason, remedy="limit")))
 
     async def _expire_idle(self) -> None:
-        while self._known and self._is_idle(oldest := next(iter(self._known.values()))):
-            if oldest.calls or oldest.streams:
-                self._use(oldest)
-            elif not oldest.is_shared:
-                self.end(oldest, "expired")
+        for session in list(takewhile(self._is_idle, self._known.values())):
+            if session.ended or not self._is_idle(session):  # Time has passed for the sessions before it.
+                continue
+            if session.calls or session.streams:
+                self._use(session)
+            elif not session.is_shared:
+                self.end(session, "expired")
+            elif not session.record.upstream_session:
+                self._let_go(session)
             else:
-                # Only the store knows whether another process is using it. If none is, it is gone by now.
-                if oldest.record.upstream_session:
-                    await self._refresh(oldest)
-                if not oldest.ended and self._is_idle(oldest):
-                    self._let_go(oldest)
+                # Its server is told once the store has let it expire. Until then each sweep looks again,
+                # since another process may be using it, or its last write may have been late.
+                try:
+                    if await self.store.load(session.id, SESSION) is None:
+                        self.end(session, "expired")
+                except StoreError:
+                    return
             await self._pace_farewells()
 
     def _is_idle(self, session: Session) -> bool:
-        seconds = session.limits.session_idle_seconds
-        if session.is_shared:
-            seconds = session.lifetime + seconds * TOUCH_SHARE
+        seconds = session.lifetime if session.is_shared else session.limits.session_idle_seconds
         return self.runtime.loop.time() - session.used > seconds
 
 
