@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, cast
 from adapters.legacy.app.backends import MountBackends
 from adapters.legacy.app.server import LegacyServer, refuse_held_sessions
 from adapters.legacy.reshape.versions import REVISIONS
-from adapters.legacy.sessions import runtime as drain
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.runtime import Runtime
 from adapters.legacy.settings import LegacySettings, with_legacy_keys
@@ -39,8 +38,7 @@ class LegacyAdapter(Adapter):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        self.runtime = Runtime(cast(Callable[[], LegacySettings], host.settings), host.observe)
-        self.runtime.refused = host.refused
+        self.runtime = Runtime(cast(Callable[[], LegacySettings], host.settings), host.observe, host.refused)
         self.sessions = Sessions(self.runtime, host.store, lambda name: self.mounts[name])
         self.mounts: dict[str, MountBackends] = {}
         self._prepared = self.mounts
@@ -105,14 +103,13 @@ class LegacyAdapter(Adapter):
         return sum(call.is_waiting for call in calls) if only_waiting else len(calls)
 
     async def finish_calls(self, deadline: float) -> None:
-        await drain.finish_calls(self.runtime, deadline)
+        await self.runtime.finish_calls(deadline)
 
     def hand_over_calls(self) -> None:
-        drain.hand_over_calls(self.runtime)
+        self.runtime.hand_over_calls()
 
     def fail_calls(self) -> None:
-        self.runtime.is_draining = True
-        drain.fail_calls(self.runtime)
+        self.runtime.fail_calls()
 
     async def end_sessions(self) -> None:
         await self.sessions.stop(_GOODBYE_SECONDS)

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from adapters.legacy.calls.call import Call
 from adapters.legacy.reshape.handshake import client_capabilities, legacy_capabilities
-from adapters.legacy.reshape.payloads import as_object
+from adapters.legacy.reshape.payloads import capabilities_in
 from adapters.legacy.servers.link import (
     STREAM_SECONDS,
     Cursor,
@@ -40,11 +40,12 @@ from gateway.background import Usage
 from gateway.front.tool_filter import filtered
 from gateway.protocol import jsonrpc
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError, ServerRefusal
-from gateway.protocol.jsonrpc import NULL, Fields, Message, Response, encode, fields, load, raw
+from gateway.protocol.jsonrpc import Fields, Message, Response, encode, fields, load, raw
 from gateway.protocol.rounds import CAPABILITY_OF
 from gateway.settings.models import ToolFilter
 from gateway.telemetry.report import Client
 from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown, UpstreamFault
+from gateway.upstream.wire import CANCELLED, PROGRESS
 
 log = logging.getLogger("eragate")
 
@@ -109,7 +110,7 @@ class Relay:
     async def initialize(
         self, draft: SessionRecord, params: Fields, caller: Caller
     ) -> tuple[SessionRecord, Fields]:
-        declared = as_object(load(params.get("capabilities", NULL))) or {}
+        declared = capabilities_in(params)
         params = {**params, "protocolVersion": raw(draft.client.protocol)}
         if self._roots:
             params = self._roots.initialize_params(params)
@@ -153,23 +154,19 @@ class Relay:
 
         await session.change_even_if_unstored(with_session)
         if session.ended or session.record.upstream_session != opened.upstream_session:
-            return await end_quietly(self._link, _remote(opened), caller)
+            await end_quietly(self._link, _remote(opened), caller)
+            return
         if session.stream:
             self.feed_beside(session, session.stream)
             await session.stream.until_fed()
         await self.receive(session, Message("2.0", method="notifications/initialized"), caller)
-        if draft.log_level and "logging" in (as_object(load(greeting.get("capabilities", NULL))) or {}):
+        if draft.log_level and "logging" in capabilities_in(greeting):
             await self._ask_unseen(session, own_request("logging/setLevel", fields(level=draft.log_level)))
-        return None
 
     def feed_beside(self, session: Session, stream: OwnStream) -> None:
         """Feed a routed session's stream from this server too, unless that is so already."""
         source = self._link, session.record.upstream_session
-        if not (stream.relayed_feed and stream.relayed_feed.source == source):
-            if stream.relayed_feed:
-                stream.relayed_feed.stop()
-            stream.relayed_feed = feed = Feed(source, follows_gap=False)
-            feed.start(session.spawn(self.watch(session, stream, feed)))
+        stream.relayed_feed = stream.renewed(stream.relayed_feed, source, False, partial(self.watch, session))
 
     async def verify(self, caller: Caller, session: Session | None) -> None:
         """Have the server check the caller. A 404 ends no session here: a stranger to it may get one."""
@@ -214,7 +211,7 @@ class Relay:
     async def abandon(self, session: Session, call: Call) -> None:
         """Tell the server to stop a call. In the old era a closed stream cancels nothing."""
         if not session.ended:
-            cancelled = Message("2.0", method="notifications/cancelled", params=fields(requestId=call.name))
+            cancelled = Message("2.0", method=CANCELLED, params=fields(requestId=call.name))
             with suppress(SessionLost):  # The call has stopped with it.
                 await self.receive(session, cancelled, session.caller)
 
@@ -287,7 +284,7 @@ class Relay:
             call.note_question(message.id if is_question(message) and message.id is not UNSET else None)
             if is_question(message) and not call.can_ask:
                 await session.push(encode(message), call.caller)
-            elif message.method == "notifications/progress":
+            elif message.method == PROGRESS:
                 await call.emit_progress(encode(message))
             else:
                 await call.emit(encode(message))

@@ -166,7 +166,7 @@ async def test_an_old_server_is_told_of_an_expiry_whatever_befell_the_store(mish
         with pytest.MonkeyPatch.context() as patch:
             if mishap == "a late write":
                 [session] = sessions._known.values()
-                await sessions.store.touch(session.id, session.lifetime + 300)
+                await sessions.store.touch(session.id, sessions.runtime.lifetime + 300)
             elif mishap == "an outage at expiry":
                 patch.setattr(sessions.store, "load", fail)
             else:
@@ -176,6 +176,7 @@ async def test_an_old_server_is_told_of_an_expiry_whatever_befell_the_store(mish
         if mishap != "an earlier outage":
             assert old.count("DELETE") == 0
             steady_clock.skip(300)
+            await sessions._expire_idle()
         assert (await old.next("DELETE")).headers["Mcp-Session-Id"] == "old-1"
 
 

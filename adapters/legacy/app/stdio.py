@@ -11,7 +11,6 @@ from typing import Self
 from msgspec.structs import replace
 
 from adapters.legacy.reshape.versions import negotiate
-from adapters.legacy.sessions import runtime as drain
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.settings import LegacySettings
 from adapters.legacy.transports.stdio import KINDS, StdioClient
@@ -28,14 +27,7 @@ from gateway.front.stdio import StandardStreams
 from gateway.login.sign_in import SignIn, for_one_person, sign_in_of
 from gateway.protocol.envelope import LIST_KEYS
 from gateway.protocol.errors import Error, RpcError
-from gateway.protocol.jsonrpc import (
-    Message,
-    Response,
-    field,
-    fields,
-    load,
-    required,
-)
+from gateway.protocol.jsonrpc import Message, Response, field, fields, load, required
 from gateway.settings.models import Address, CannotRun
 from gateway.upstream.child import hurry_children
 from gateway.upstream.seam import Caller
@@ -239,8 +231,8 @@ async def _drain_at_signal(host: Host, core: Core, sessions: Sessions, client: S
     core.questions.stop_holding()
     runtime = sessions.runtime
     deadline = runtime.loop.time() + runtime.settings().limits.drain_seconds
-    await drain.finish_calls(runtime, deadline)
-    drain.fail_calls(runtime)
+    await runtime.finish_calls(deadline)
+    runtime.fail_calls()
     await client.until_answered(deadline)
     host.is_answered.set()
 

@@ -106,7 +106,7 @@ class LiftedCall:
             elif not question.answer.done():
                 question.answer.set_result(answer)
 
-    async def take(self, message: Message) -> None:
+    async def _take(self, message: Message) -> None:
         params = message.params or {}
         if is_question(message):
             if not self._ask(message):
@@ -133,8 +133,8 @@ class LiftedCall:
             except SessionLost:
                 self._pool.lose(session)
                 raise
-            except _Incapable as incapable:
-                return shapes.missing_capability(incapable.required)
+            except _Incapable:
+                return shapes.missing_capability(self._lacking or {})
 
     async def _converse(self) -> Response:
         session, method = self._session, self.request.method
@@ -153,7 +153,7 @@ class LiftedCall:
             finally:
                 session.pages.clear()
         if self._lacking and method in MRTR_METHODS and outcome_of(response) != "ok":
-            raise _Incapable(self._lacking)
+            raise _Incapable
         return response
 
     async def _open_links(self, response: Response) -> Response:
@@ -200,9 +200,9 @@ class LiftedCall:
         request = Message("2.0", id, self.request.method, shapes.legacy_params(self.request, id))
         is_call, is_running = self.request.method in MRTR_METHODS, False
         if is_call:
-            session.calls[id] = self
+            session.calls[id] = self._take
         try:
-            return await session.request(self._caller, request, self if is_call else None)
+            return await session.request(self._caller, request)
         except (asyncio.CancelledError, OutcomeUnknown):
             is_running = True
             # A call that runs on could put its question to the session's next call.
@@ -228,7 +228,7 @@ class LiftedCall:
     async def _ask_and_wait(self, questions: list[Message]) -> list[Fields]:
         answers: list[asyncio.Future[Fields]] = [asyncio.Future() for _ in questions[:OPEN_QUESTIONS]]
         if not all(map(self._ask, questions, answers)):
-            raise _Incapable(self._lacking or {})
+            raise _Incapable
         return await asyncio.gather(*answers)
 
     async def _answer(self, question: Message, answer: Fields) -> None:
@@ -245,6 +245,3 @@ class LiftedCall:
 
 class _Incapable(Exception):
     """The call failed for want of a capability of the client."""
-
-    def __init__(self, required: dict[str, Any]) -> None:
-        self.required = required

@@ -21,7 +21,6 @@ from gateway.store.base import Store, StoreError, StoreFull
 from gateway.upstream.rounds import HELD_PREFIX
 from gateway.upstream.seam import Caller, Notify, NotSent, OutcomeUnknown, Request, UpstreamFault
 
-HANDLE_PREFIX = HELD_PREFIX
 GATHER_SECONDS = 0.01
 """Questions that a server sends together come within this time, and share a round."""
 
@@ -78,11 +77,11 @@ class ParkedCalls:
     """
 
     def __init__(self, seconds: float, usage: Usage) -> None:
-        self.address = HANDLE_PREFIX + secrets.token_hex(8)
+        self.address = HELD_PREFIX + secrets.token_hex(8)
         self._usage = usage
-        self._parked: dict[str, _RunningCall] = {}
+        self._parked: dict[str, tuple[_RunningCall, asyncio.TimerHandle]] = {}
+        """By its handle, each call with the timer that ends it."""
         self._seconds = seconds
-        self._timers: dict[str, asyncio.TimerHandle] = {}
         self._tasks = BackgroundTasks()
 
     async def begin(self, call: LiftedCall) -> Response:
@@ -97,12 +96,11 @@ class ParkedCalls:
 
     async def resume(self, retry: ClientRetry, caller: Caller | None, notify: Notify) -> Response:
         """Run a parked call's next round. Without `caller`, it goes on with the credentials that it has."""
-        running = self._parked.get(retry.handle)
+        running, _ = self._parked.get(retry.handle, (None, None))
         if running is None or running.binding != retry.binding:
             raise BadHandle
         running.call.check(retry.answers)
-        del self._parked[retry.handle]
-        self._timers.pop(retry.handle).cancel()
+        self._unpark(retry.handle)
         try:
             await running.call.resume(retry.answers, retry.meta, caller, notify)
             return await self._follow(running)
@@ -113,9 +111,8 @@ class ParkedCalls:
             raise
 
     async def close(self) -> None:
-        while self._timers:
-            self._timers.popitem()[1].cancel()
-        self._parked.clear()
+        for handle in list(self._parked):
+            self._unpark(handle)
         await self._tasks.close()
 
     async def _run(self, call: LiftedCall) -> Response | UpstreamFault | RpcError:
@@ -131,18 +128,16 @@ class ParkedCalls:
         call, task = running.call, running.task
         try:
             while not task.done():
-                if call.input_requests():
-                    call.asked.clear()
-                    if await is_set_within(call.asked, GATHER_SECONDS):
-                        continue
-                    if not task.done() and (requests := call.input_requests()):
-                        handle = self._park(running)
-                        return Response(
-                            fields(resultType="input_required", inputRequests=requests, requestState=handle)
-                        )
-                else:
-                    call.asked.clear()
+                call.asked.clear()
+                if not call.input_requests():
                     await call.asked.wait()
+                elif await is_set_within(call.asked, GATHER_SECONDS):
+                    continue
+                elif not task.done() and (requests := call.input_requests()):
+                    handle = self._park(running)
+                    return Response(
+                        fields(resultType="input_required", inputRequests=requests, requestState=handle)
+                    )
         except BaseException:
             task.cancel()
             raise
@@ -156,13 +151,16 @@ class ParkedCalls:
     def _park(self, running: _RunningCall) -> str:
         running.binding = running.binding or fingerprint_of(running.call.request)
         handle = f"{self.address}.{secrets.token_hex(16)}"
-        self._parked[handle] = running
-        self._timers[handle] = asyncio.get_running_loop().call_later(self._seconds, self._expire, handle)
+        timer = asyncio.get_running_loop().call_later(
+            self._seconds, lambda: self._unpark(handle).task.cancel()
+        )
+        self._parked[handle] = running, timer
         return handle
 
-    def _expire(self, handle: str) -> None:
-        del self._timers[handle]
-        self._parked.pop(handle).task.cancel()
+    def _unpark(self, handle: str) -> _RunningCall:
+        running, timer = self._parked.pop(handle)
+        timer.cancel()
+        return running
 
 
 class SignalRouter(Protocol):

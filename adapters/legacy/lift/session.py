@@ -4,11 +4,13 @@ import asyncio
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 from adapters.legacy.lift import shapes
 from adapters.legacy.servers.link import (
     GOODBYE_SECONDS,
+    Deliver,
     Link,
     OwnSession,
     SessionLost,
@@ -30,13 +32,6 @@ LOG = "notifications/message"
 PAGE_COMPLETE = "notifications/elicitation/complete"
 
 
-class Recipient(Protocol):
-    """A running call, as its session sees it."""
-
-    async def take(self, message: Message) -> None:
-        """Take a question, its withdrawal, progress or a log."""
-
-
 class LiftedSession:
     """A session at an old server, which gives each message of the server to whom it concerns.
 
@@ -56,8 +51,8 @@ class LiftedSession:
         self.offered: dict[str, Any] = {}
         declared: dict[str, Any] = load(params["capabilities"])
         self.can_ask = shapes.can_be_asked(declared)
-        self.calls: dict[str, Recipient] = {}
-        """The running calls, by their request ids, which are also their progress tokens."""
+        self.calls: dict[str, Deliver] = {}
+        """By its request id, which is also its progress token, what takes each running call's messages."""
         self.subscriptions: Counter[str] = Counter()
         self.pages: dict[str, asyncio.Event] = {}
         """The pages that the running call waits for, by their `elicitationId`. Each is set once complete."""
@@ -102,18 +97,17 @@ class LiftedSession:
         self.is_spent = True
         self.cursors.clear()
 
-    async def request(self, caller: Caller, request: Message, call: Recipient | None = None) -> Response:
-        """Send a request. Without `call` it is the gateway's own, and any question on it is refused."""
+    async def request(self, caller: Caller, request: Message) -> Response:
+        """Send a request. Unless it is among the `calls`, any question on it is refused."""
         assert self._own
-        own = call or _OwnRequest(self)
+        call = self.calls.get(str(request.id))
         self._own.caller = caller
         patience = self._tasks.spawn(self._refuse_kept()) if self._awaits_first_call else None
         if call:
             self._calls_overlap = len(self.calls) > 1
         try:
-            response = await self._own.request(
-                request, lambda it: self._sort(it, own), request.id in self.calls
-            )
+            sort = partial(self._sort, call=call or self._refuse_questions)
+            response = await self._own.request(request, sort, can_ask=call is not None)
         except (asyncio.CancelledError, OutcomeUnknown) as problem:
             # The request may have wedged the server. But clients drop completions as the person types on.
             is_unanswered = not isinstance(problem, OutcomeUnknown) or problem.status is None
@@ -123,10 +117,8 @@ class LiftedSession:
         finally:
             if patience:
                 patience.cancel()
-        if (
-            request.method in LIST_KEYS
-            and (cursor := (response.result or {}).get("nextCursor", NULL)) != NULL
-        ):
+        cursor = (response.result or {}).get("nextCursor", NULL)
+        if request.method in LIST_KEYS and cursor != NULL:
             self.cursors.append((request.method, load(cursor)))
         return response
 
@@ -189,7 +181,7 @@ class LiftedSession:
             # A server that wants roots at once has asked by the time that it answers this.
             await self.request(caller, own_request("ping"))
 
-    async def _sort(self, message: Message, call: Recipient | None = None) -> None:
+    async def _sort(self, message: Message, call: Deliver | None = None) -> None:
         """Give a server's message to whom it concerns. `call` is the one on whose stream it came."""
         method, params = message.method, message.params or {}
         assert self._own
@@ -200,7 +192,7 @@ class LiftedSession:
         elif method == PROGRESS:
             token = bytes(params.get(PROGRESS_TOKEN, NULL)).strip(b'"').decode()
             if owner := self.calls.get(token):
-                await owner.take(message)
+                await owner(message)
         elif method == CANCELLED and self._kept and params.get("requestId") == raw(self._kept.id):
             self._kept, self.is_spent = None, True  # The server has gone on without the roots that it wanted.
         elif method == PAGE_COMPLETE:
@@ -209,18 +201,22 @@ class LiftedSession:
         elif method not in (LOG, CANCELLED):
             self._changed(self, message)
         elif call:
-            await call.take(message)
+            await call(message)
 
-    async def _sort_question(self, question: Message, call: Recipient | None) -> None:
+    async def _sort_question(self, question: Message, call: Deliver | None) -> None:
         if question.method == "ping":
             with suppress(UpstreamFault):
                 await self.reply(question, Response({}))
         elif question.method == ROOTS and self._awaits_first_call and not self._kept:
             self._kept = question
         elif call and question.method in CAPABILITY_OF:
-            await call.take(question)
+            await call(question)
         else:
             await self.refuse(question)
+
+    async def _refuse_questions(self, message: Message) -> None:
+        if is_question(message):
+            await self.refuse(message)
 
     async def _refuse_kept(self) -> None:
         """Refuse the kept `roots/list` after a while: the server may be holding up a request for it."""
@@ -256,14 +252,3 @@ async def _initialize(link: Link, caller: Caller, params: Fields) -> OwnSession:
         if not emptied or (isinstance(refusal, UpstreamFault) and refusal.status not in (400, 422, 500)):
             raise
     return await OwnSession.open(link, caller, params | fields(capabilities=declared | emptied))
-
-
-class _OwnRequest:
-    """The recipient for a request that the gateway makes for itself. It refuses every question."""
-
-    def __init__(self, session: LiftedSession) -> None:
-        self._session = session
-
-    async def take(self, message: Message) -> None:
-        if is_question(message):
-            await self._session.refuse(message)

@@ -2,14 +2,20 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any
 
 from msgspec import Raw
 
 from adapters.legacy.reshape.downgrade import RESOURCE_NOT_FOUND
-from adapters.legacy.reshape.handshake import client_capabilities, common_capabilities
-from adapters.legacy.reshape.payloads import UNREADABLE, as_object, is_object, members, objects
+from adapters.legacy.reshape.handshake import client_capabilities, common_capabilities, legacy_capabilities
+from adapters.legacy.reshape.payloads import (
+    UNREADABLE,
+    as_object,
+    capabilities_in,
+    is_object,
+    members,
+    objects,
+)
 from adapters.legacy.reshape.versions import MCP_2025_11_25
 from gateway.protocol.envelope import (
     CLIENT_CAPABILITIES,
@@ -43,7 +49,6 @@ DISCOVER = "server/discover"
 LINK_REQUIRED = -32042
 """The user must visit a URL before the client sends the request again (2025-11-25, client/elicitation)."""
 
-_REMEMBERED_BYTES = 1024
 _ENVELOPE = frozenset({PROTOCOL_VERSION, CLIENT_CAPABILITIES, CLIENT_INFO, LOG_LEVEL})
 _CACHEABLE = frozenset({*LIST_KEYS, DISCOVER, "resources/read"})
 _COMPLETE = fields(resultType="complete")
@@ -52,14 +57,8 @@ _UNCACHED = fields(resultType="complete", ttlMs=0, cacheScope="private")
 
 
 def declared(meta: Fields) -> dict[str, Any]:
-    """The request's capabilities as an old server is told them. Never change the result."""
-    written = bytes(meta.get(CLIENT_CAPABILITIES, b"{}"))
-    return _declared(written) if len(written) <= _REMEMBERED_BYTES else _declared.__wrapped__(written)
-
-
-@lru_cache(maxsize=256)
-def _declared(written: bytes) -> dict[str, Any]:
-    return client_capabilities(as_object(load(written)) or {}, (), ())
+    """The request's capabilities as an old server is told them."""
+    return client_capabilities(as_object(load(meta.get(CLIENT_CAPABILITIES, NULL))) or {}, (), ())
 
 
 def can_be_asked(capabilities: dict[str, Any]) -> bool:
@@ -68,9 +67,7 @@ def can_be_asked(capabilities: dict[str, Any]) -> bool:
 
 def initialize_params(meta: Fields) -> Fields:
     info = {**fields(**GATEWAY_INFO), **(field(meta, CLIENT_INFO, Fields) or {})}
-    capabilities = declared(meta)
-    if capabilities.get("elicitation") == {"form": {}}:  # Older servers know only this way to say it.
-        capabilities = capabilities | {"elicitation": {}}
+    capabilities = legacy_capabilities(declared(meta))
     return fields(protocolVersion=MCP_2025_11_25, capabilities=capabilities, clientInfo=info)
 
 
@@ -94,7 +91,7 @@ def level_of(source: Fields, name: str) -> int:
 
 def offered(greeting: Fields) -> dict[str, Any]:
     """The capabilities in an `initialize` result that a modern client can use."""
-    return common_capabilities(as_object(load(greeting.get("capabilities", NULL))) or {}, ())
+    return common_capabilities(capabilities_in(greeting), ())
 
 
 def discovery(greeting: Fields) -> Fields:
@@ -157,11 +154,6 @@ def missing_capability(required: dict[str, Any]) -> Response:
     return Response(error=error(MISSING_CAPABILITY, reason, {"requiredCapabilities": required}))
 
 
-def read_answers(params: Fields) -> dict[str, Fields]:
-    """Raises -32602 unless every entry of `inputResponses` is an object."""
-    return field(params, "inputResponses", dict[str, Fields]) or {}
-
-
 def check_answer(method: str, answer: Fields) -> None:
     """Refuse a malformed answer here, so that the client may try again. The server would fail the call."""
     needed = {ELICIT: "action", SAMPLE: "content", ROOTS: "roots"}[method]
@@ -171,7 +163,7 @@ def check_answer(method: str, answer: Fields) -> None:
 
 def losses(greeting: Fields, tools: list[Fields], is_command: bool) -> Iterator[str]:
     """What a lifted client loses, for `eragate check`. `greeting` is the server's `initialize` result."""
-    if "tasks" in (as_object(load(greeting.get("capabilities", NULL))) or {}):
+    if "tasks" in capabilities_in(greeting):
         yield "tasks: a tool that may run as one runs as a plain call"
     for tool in tools:
         with suppress(*UNREADABLE):

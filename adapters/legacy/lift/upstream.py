@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from adapters.legacy.lift import shapes
 from adapters.legacy.lift.call import LiftedCall
 from adapters.legacy.lift.parked import (
-    HANDLE_PREFIX,
     BadHandle,
     ClientRetry,
     ParkedCalls,
@@ -23,8 +22,19 @@ from adapters.legacy.settings import LegacyLimits
 from gateway.background import Usage
 from gateway.protocol.envelope import ACKNOWLEDGED, LIST_CHANGES, LIST_KEYS, LISTEN, MRTR_METHODS, UPDATED
 from gateway.protocol.errors import INVALID_PARAMS, METHOD_NOT_FOUND, RpcError
-from gateway.protocol.jsonrpc import NULL, Fields, Message, Notification, Response, fields, load, required
+from gateway.protocol.jsonrpc import (
+    NULL,
+    Fields,
+    Message,
+    Notification,
+    Response,
+    field,
+    fields,
+    load,
+    required,
+)
 from gateway.upstream.listens import ListenFilter
+from gateway.upstream.rounds import HELD_PREFIX
 from gateway.upstream.seam import Notify, NotSent, Request
 
 _METHODS = frozenset({*MRTR_METHODS, *LIST_KEYS, shapes.DISCOVER, "completion/complete"})
@@ -34,7 +44,7 @@ _METHODS = frozenset({*MRTR_METHODS, *LIST_KEYS, shapes.DISCOVER, "completion/co
 def has_handle(params: Fields) -> bool:
     """Whether this is the retry of a lifted call."""
     state = load(params.get("requestState", NULL))
-    return isinstance(state, str) and state.startswith(HANDLE_PREFIX)
+    return isinstance(state, str) and state.startswith(HELD_PREFIX)
 
 
 class LiftedUpstream:
@@ -81,9 +91,8 @@ class LiftedUpstream:
         if not has_handle(request.params):
             raise BadHandle
         handle = required(request.params, "requestState", str)
-        retry = ClientRetry(
-            handle, fingerprint_of(request), shapes.read_answers(request.params), request.meta
-        )
+        answers = field(request.params, "inputResponses", dict[str, Fields]) or {}
+        retry = ClientRetry(handle, fingerprint_of(request), answers, request.meta)
         if address_in(handle) == self._parked.address:
             return await self._parked.resume(retry, request.caller, notify)
         return await self._forwarder.forward(retry, notify)

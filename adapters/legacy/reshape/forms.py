@@ -5,7 +5,6 @@
 
 import re
 from decimal import Decimal
-from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -13,8 +12,6 @@ from msgspec import Raw, Struct
 
 from gateway.protocol.forms import Bounds, Definition, FormField, read_form, spelled
 from gateway.protocol.jsonrpc import NULL, Fields, Unreadable, load, raw
-
-REMEMBERED_FORMS, REMEMBERED_BYTES = 256, 8192
 
 _NUMBER = re.compile(r"[+-]?(?:\d+(?:\.\d*)?|\.\d+)", re.ASCII)
 
@@ -93,10 +90,6 @@ def reshape(schema: Raw, rich: bool, simple: bool) -> tuple[Raw, dict[str, Stand
 
     Only the specified keys stay at the root: Codex refuses a form that has a `title` there.
     """
-    return (_remembered if len(schema) <= REMEMBERED_BYTES else _reshape)(bytes(schema), rich, simple)
-
-
-def _reshape(schema: bytes, rich: bool, simple: bool) -> tuple[Raw, dict[str, StandIn]]:
     form = read_form(load(schema))
     required = form.required or []
     shown: dict[str, Definition] = {}
@@ -116,9 +109,6 @@ def _reshape(schema: bytes, rich: bool, simple: bool) -> tuple[Raw, dict[str, St
     if form.required is not None:
         root["required"] = required
     return raw(root), stand_ins
-
-
-_remembered = lru_cache(REMEMBERED_FORMS)(_reshape)
 
 
 def restore(content: Fields, stand_ins: dict[str, StandIn]) -> Fields:

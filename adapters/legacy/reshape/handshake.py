@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 from adapters.legacy.reshape import downgrade
-from adapters.legacy.reshape.payloads import UNREADABLE, as_object, malformed
+from adapters.legacy.reshape.payloads import UNREADABLE, as_object, capabilities_in, malformed
 from adapters.legacy.reshape.versions import FEATURES
 from gateway.protocol.envelope import (
     MODERN_VERSION,
@@ -15,7 +15,7 @@ from gateway.protocol.envelope import (
     split_meta,
 )
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
-from gateway.protocol.jsonrpc import Fields, field, fields, load, raw
+from gateway.protocol.jsonrpc import Fields, field, fields, raw
 from gateway.settings.models import matches
 
 # Server capabilities that real clients wrongly declare. They are dropped, since a server may refuse them.
@@ -47,7 +47,7 @@ def client_capabilities(
     return capabilities
 
 
-def legacy_capabilities(declared: dict[str, Any], announces_roots: bool) -> dict[str, Any]:
+def legacy_capabilities(declared: dict[str, Any], announces_roots: bool = False) -> dict[str, Any]:
     """What `client_capabilities` gave, as its client would say it to a legacy server."""
     capabilities = common_capabilities(declared, ())
     if "roots" in capabilities and announces_roots:
@@ -64,7 +64,7 @@ def initialize_result(
     features = FEATURES[version]
     try:
         supported = field(discovery, "supportedVersions", list[str]) or []
-        offered = as_object(load(discovery.get("capabilities", b"{}"))) or {}
+        offered = capabilities_in(discovery)
         identity = field(split_meta(discovery)[1], SERVER_INFO, Fields) or {}
         server = downgrade.described(identity, features)
         for name, fallback in _ANONYMOUS_SERVER.items():

@@ -8,10 +8,9 @@ from msgspec import Raw
 
 from gateway.protocol.bounds import LIST_VALUES, has_more_values
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
-from gateway.protocol.jsonrpc import NULL, Fields, TooManyValues, open_as, raw
+from gateway.protocol.jsonrpc import NULL, Fields, TooManyValues, load, open_as, raw
 
 TRUE, EMPTY_LIST = Raw(b"true"), Raw(b"[]")
-_OBJECTS = list[Fields]
 
 UNREADABLE = (msgspec.DecodeError, RpcError, ArithmeticError, RecursionError)
 """What opening a payload raises if it has the wrong shape, an absurd number or too many levels."""
@@ -22,7 +21,7 @@ def members(payload: Raw) -> Fields:
 
 
 def objects(payload: Raw) -> list[Fields]:
-    return open_as(payload, _OBJECTS)
+    return open_as(payload, list[Fields])
 
 
 def malformed(what: str, problem: Exception) -> RpcError:
@@ -40,10 +39,13 @@ def as_object(value: object) -> dict[str, Any] | None:
     return {} if value is True or value == [] else None
 
 
+def capabilities_in(source: Fields) -> dict[str, Any]:
+    """The capabilities in the params or result of `initialize`, or in a discovery."""
+    return as_object(load(source.get("capabilities", NULL))) or {}
+
+
 def without_nulls(source: Fields, optional: frozenset[str]) -> Fields:
     """A copy without the `optional` fields that are null, which the official TypeScript client refuses."""
-    if NULL not in source.values():
-        return source.copy()
     return {name: value for name, value in source.items() if name not in optional or value != NULL}
 
 

@@ -107,7 +107,7 @@ class RootsPolicy:
     def admit(self, answer: Fields) -> list[Root]:
         """The roots of a `roots/list` answer that a server may see, as it should see them."""
         admitted: dict[str, Root] = {}
-        for root in _listed(answer):
+        for root in listed_roots(answer):
             try:
                 path = self._mapped(_segments(root.uri))
             except ValueError as problem:
@@ -194,7 +194,7 @@ def choice_form(argument: str, roots: list[Root]) -> Raw:
     return raw({"method": "elicitation/create", "params": params})
 
 
-def _listed(answer: Fields) -> list[Root]:
+def listed_roots(answer: Fields) -> list[Root]:
     """The roots in an answer. A malformed entry is skipped, so that the client keeps its other roots."""
     try:
         entries = load(answer.get("roots", NULL))

@@ -9,8 +9,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from time import monotonic
+from typing import NamedTuple
 
-from adapters.legacy.servers.held import HeldLink, OpenPipe, Pipe, Receiver
+from adapters.legacy.servers.held import Dispatcher, HeldLink, OpenPipe, Pipe
 from adapters.legacy.servers.link import (
     PLAIN_PARAMS,
     ServerSession,
@@ -43,8 +44,8 @@ class Children:
         self._message_bytes = message_bytes
 
     @asynccontextmanager
-    async def open(self, caller: Caller, receiver: Receiver) -> AsyncIterator[Pipe]:
-        child = await start_child(self._command, self._message_bytes, receiver.take, receiver.lose)
+    async def open(self, caller: Caller, dispatcher: Dispatcher) -> AsyncIterator[Pipe]:
+        child = await start_child(self._command, self._message_bytes, dispatcher.take, dispatcher.lose)
         try:
             yield _ChildPipe(child)
         finally:
@@ -52,21 +53,20 @@ class Children:
             self.last_words = child.last_words
 
 
-class _ChildPipe:
+class _ChildPipe(NamedTuple):
     """One running child, as a `Pipe`."""
 
-    def __init__(self, child: ChildProcess) -> None:
-        self._child = child
+    child: ChildProcess
 
     async def send(self, caller: Caller, message: bytes) -> None:
-        while not self._child.writable.is_set():
-            await self._child.writable.wait()
-        if not self._child.write(message):
+        while not self.child.writable.is_set():
+            await self.child.writable.wait()
+        if not self.child.write(message):
             raise SessionLost(await self.read(), "command")
 
     async def read(self) -> str:
-        await self._child.ending.wait()
-        return f"The server's process {await self._child.describe_end()}"
+        await self.child.ending.wait()
+        return f"The server's process {await self.child.describe_end()}"
 
 
 async def probe_command(open_pipe: OpenPipe, limits: LegacyLimits) -> Era:

@@ -58,17 +58,7 @@ class Pipe(Protocol):
         """Wait until the pipe ends by itself, and say why in words fit for a client."""
 
 
-class Receiver(Protocol):
-    """Gets what comes out of a pipe."""
-
-    def take(self, message: Message, data: bytes) -> None:
-        """A message, decoded and as the server wrote it."""
-
-    def lose(self, id: Id, fault: UpstreamFault) -> None:
-        """The response to this request came, but cannot be read."""
-
-
-OpenPipe = Callable[[Caller, Receiver], AbstractAsyncContextManager[Pipe]]
+OpenPipe = Callable[[Caller, "Dispatcher"], AbstractAsyncContextManager[Pipe]]
 """A new pipe for the length of a block, or else `UpstreamFault`."""
 
 
@@ -122,7 +112,7 @@ class _OpenRequest:
 
 
 class Dispatcher:
-    """Sorts the messages of one pipe into inboxes. It is the pipe's `Receiver`."""
+    """Sorts what comes out of one pipe into inboxes."""
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
@@ -158,6 +148,7 @@ class Dispatcher:
             request.inbox.finish(message)
 
     def lose(self, id: Id, fault: UpstreamFault) -> None:
+        """The response to this request came, but cannot be read."""
         if request := self._requests.get(id):
             request.inbox.finish(fault)
 

@@ -14,7 +14,7 @@ from aiohttp import ClientResponse
 from yarl import URL
 
 from adapters.legacy.servers.access import HttpAccess
-from adapters.legacy.servers.held import HeldLink, Pipe, Receiver
+from adapters.legacy.servers.held import Dispatcher, HeldLink, Pipe
 from adapters.legacy.servers.link import (
     Cursor,
     Deliver,
@@ -231,8 +231,6 @@ def keep_cookies(cookies: dict[str, str], reply: ClientResponse) -> None:
     They go to the store, so one that repeats the token is left out. A session talks to one URL and is
     short-lived, so `Domain`, `Path` and a future expiry are not kept.
     """
-    if "Set-Cookie" not in reply.headers:
-        return
     token = reply.request_info.headers.get("Authorization", "").rpartition(" ")[2]
     for name, cookie in reply.cookies.items():
         cookies.pop(name, None)
@@ -309,7 +307,7 @@ class NoEndpoint(NotSent):
 
 @asynccontextmanager
 async def open_stream(
-    access: HttpAccess, seconds: float, caller: Caller, receiver: Receiver
+    access: HttpAccess, seconds: float, caller: Caller, dispatcher: Dispatcher
 ) -> AsyncIterator[Pipe]:
     """An HTTP+SSE connection as a pipe (2024-11-05). The server has `seconds` to name its endpoint."""
     headers = access.headers_for(caller) | {"Accept": EVENT_STREAM}
@@ -327,7 +325,7 @@ async def open_stream(
         if first is None or first.name != "endpoint":
             raise NoEndpoint("The server names no HTTP+SSE endpoint")
         endpoint = await opened.enter_async_context(access.at(_endpoint(reply.url, first.data)))
-        yield _StreamPipe(endpoint, cookies, events, receiver)
+        yield _StreamPipe(endpoint, cookies, events, dispatcher)
 
 
 def _endpoint(stream: URL, named: bytes) -> str:
@@ -346,7 +344,7 @@ class _StreamPipe:
     endpoint: HttpAccess
     cookies: dict[str, str]
     events: AsyncIterator[sse.Event]
-    receiver: Receiver
+    dispatcher: Dispatcher
 
     async def send(self, caller: Caller, message: bytes) -> None:
         headers = self.endpoint.headers_for(caller) | {"Content-Type": JSON}
@@ -361,5 +359,5 @@ class _StreamPipe:
     async def read(self) -> str:
         async for event in self.events:
             for message in await messages_in(event):
-                self.receiver.take(message, event.data)
+                self.dispatcher.take(message, event.data)
         return "The server closed the session's stream"

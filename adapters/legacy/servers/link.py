@@ -158,20 +158,16 @@ class OwnSession:
     def listen(self, deliver: Deliver, lost: Callable[[], object] = lambda: None) -> None:
         """Keep the session's own stream open. `lost` is called if the server drops the session or token."""
 
+        def newest() -> tuple[ServerSession, Caller]:
+            return self.remote, self.caller
+
         def refused(caller: Caller) -> None:
             if self._is_listening.is_set():
                 raise SessionLost
 
         async def run() -> None:
             try:
-                await keep_listening(
-                    self._link,
-                    lambda: (self.remote, self.caller),
-                    Cursor(),
-                    deliver,
-                    self._is_listening,
-                    refused,
-                )
+                await keep_listening(self._link, newest, Cursor(), deliver, self._is_listening, refused)
             except SessionLost:
                 lost()
 

@@ -1,6 +1,5 @@
 """LEGACY: what the taps see of the wire to an old server."""
 
-from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
 
@@ -34,31 +33,27 @@ class TappedLink:
         sent.end(response)
         return response, remote
 
-    def request(
+    async def request(
         self, remote: ServerSession, caller: Caller, request: Message, deliver: Deliver, can_ask: bool = True
-    ) -> Awaitable[Response]:
-        if (call := running_call.get()) is None:
-            return self._link.request(remote, caller, request, deliver, can_ask)
-        sent = Crossing(call, True, request, self._end_of(remote), is_request=True)
-        return self._send(sent, remote, caller, deliver, can_ask)
-
-    def tell(self, remote: ServerSession, caller: Caller, message: Message) -> Awaitable[None]:
-        if call := running_call.get():
-            Crossing(call, True, message, self._end_of(remote)).show()
-        return self._link.tell(remote, caller, message)
-
-    async def _send(
-        self, sent: Crossing, remote: ServerSession, caller: Caller, deliver: Deliver, can_ask: bool
     ) -> Response:
+        if (call := running_call.get()) is None:
+            return await self._link.request(remote, caller, request, deliver, can_ask)
+
         async def show(message: Message) -> None:
-            Crossing(sent.call, False, message, sent.server, during=sent).show()
+            Crossing(call, False, message, sent.server, during=sent).show()
             await deliver(message)
 
-        with awaiting(sent.show()):
-            request = _with_context(sent.message, sent.context)
+        sent = Crossing(call, True, request, self._end_of(remote), is_request=True).show()
+        with awaiting(sent):
+            request = _with_context(request, sent.context)
             response = await self._link.request(remote, caller, request, show, can_ask)
         sent.end(response)
         return response
+
+    async def tell(self, remote: ServerSession, caller: Caller, message: Message) -> None:
+        if call := running_call.get():
+            Crossing(call, True, message, self._end_of(remote)).show()
+        await self._link.tell(remote, caller, message)
 
     def _end_of(self, remote: ServerSession) -> ServerEnd:
         return ServerEnd(self._url, remote.protocol, remote.id)

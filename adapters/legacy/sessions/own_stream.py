@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import secrets
+from collections.abc import Callable, Coroutine
 
 from adapters.legacy.calls.channel import ReplyChannel
 from adapters.legacy.sessions.runtime import Runtime
@@ -10,11 +11,15 @@ from gateway.upstream.listens import Watch
 
 log = logging.getLogger("eragate")
 
+Fill = Callable[["OwnStream", "Feed"], Coroutine[None, None, None]]
+
 
 class Feed:
     """A backend's listening to one server, for a client's own stream."""
 
-    def __init__(self, source: object, follows_gap: bool) -> None:
+    def __init__(
+        self, source: object, follows_gap: bool, start: Callable[["Feed"], asyncio.Task[None]]
+    ) -> None:
         self.source = source
         """What the backend listens to, and as whom. When that changes, another feed takes over."""
         self.follows_gap = follows_gap
@@ -23,15 +28,11 @@ class Feed:
         """Set once the backend is listening. Calls wait for it, so that the client hears of their changes."""
         self.watch: Watch | None = None
         """The session's subscriptions, if the server is a modern one."""
-        self._listening: asyncio.Task[None] | None = None
-
-    def start(self, listening: asyncio.Task[None]) -> None:
-        self._listening = listening
-        listening.add_done_callback(lambda _: self.opened.set())
+        self._listening = start(self)
+        self._listening.add_done_callback(lambda _: self.opened.set())
 
     def stop(self) -> None:
-        if self._listening:
-            self._listening.cancel()
+        self._listening.cancel()
 
 
 class OwnStream:
@@ -59,6 +60,14 @@ class OwnStream:
             return
         self._pending[message] = None
         self._writer = self._writer or self._runtime.spawn(self._write())
+
+    def renewed(self, feed: Feed | None, source: object, follows_gap: bool, fill: Fill) -> Feed:
+        """That feed if it listens to `source`, or else a new one in its place."""
+        if feed and feed.source == source:
+            return feed
+        if feed:
+            feed.stop()
+        return Feed(source, follows_gap, lambda new: self._runtime.spawn(fill(self, new)))
 
     def stop_feeds(self) -> None:
         for feed in filter(None, (self.feed, self.relayed_feed)):

@@ -4,10 +4,10 @@ Within the gateway and its store an id also names its mount, so that no other mo
 """
 
 import secrets
-from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from adapters.legacy.reshape.roots import Root
 from gateway.telemetry.report import Client
@@ -37,7 +37,6 @@ class Side(NamedTuple):
         return self.upstream + RELAYED + self.place if self.place else self.upstream
 
 
-@lru_cache(256)
 def read_side(stored: str) -> Side:
     return Side(*stored.split(RELAYED, 1))
 
@@ -80,6 +79,9 @@ class SessionRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def side(self) -> Side:
         return read_side(self.backend)
+
+    def without_roots(self) -> Self:
+        return replace(self, roots=None, roots_epoch=self.roots_epoch + 1)
 
 
 def new_id() -> str:

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from adapters.legacy.sessions.across_processes import cancel_here
 from adapters.legacy.sessions.record import SessionRecord, is_id, new_id, scoped_id
-from adapters.legacy.sessions.runtime import Runtime
-from adapters.legacy.sessions.session import TOUCH_SHARE, Backend, Backends, Ending, Session, lifetime
+from adapters.legacy.sessions.runtime import TOUCH_SHARE, Runtime
+from adapters.legacy.sessions.session import Backend, Backends, Ending, Session
 from gateway.background import BackgroundTasks, Usage, is_set_within, until
 from gateway.front.auth.gate import subject_of
 from gateway.front.failures import EXPECTED_FAILURES, internal
@@ -139,14 +139,13 @@ class Sessions:
 
     async def create(self, record: SessionRecord, caller: Caller, stored: bool) -> Session:
         """Register a session after its handshake. If it cannot be kept, it ends, and its server is told."""
-        session = Session(self, self.store if stored else None, scoped_id(record.mount, new_id()), record)
+        session = self._adopt(scoped_id(record.mount, new_id()), record, stored=stored)
         session.accept(caller)
-        self.usage(record.mount, record.backend).enter()
         try:
             self.check_room(caller, stored)
             if stored:
                 await self.store.save(
-                    session.id, SESSION, 0, encode(record), session.lifetime, caller=caller.account.name
+                    session.id, SESSION, 0, encode(record), self.runtime.lifetime, caller=caller.account.name
                 )
                 session.revision = 1
             else:
@@ -176,7 +175,7 @@ class Sessions:
             return None
         if session is None and self.store.shared and is_id(public):
             if id not in self._loading:
-                self._loading[id] = self.runtime.spawn(self._load(id, caller))
+                self._loading[id] = self.runtime.spawn(self._load(id))
             session = await asyncio.shield(self._loading[id])
         elif session and (id in self._stale or session.record.owner != caller.owner):
             await self._refresh(session)
@@ -263,10 +262,10 @@ class Sessions:
         if has_open_calls or (record and record.stream) or (known and _is_in_use(known)):
             if known:
                 known.touched = self.runtime.loop.time()
-            if await self.store.touch(session, lifetime(self.runtime)):
+            if await self.store.touch(session, self.runtime.lifetime):
                 return False
         if record:
-            self.end(known or self._adopt(session, record, 0), "evicted", is_dropped=True)
+            self.end(known or self._adopt(session, record), "evicted", is_dropped=True)
         await self.store.signal(session, _EVICTED)
         await self.store.drop(session)
         # A request may have loaded the session again meanwhile, and no store tells a process of its own work.
@@ -317,7 +316,7 @@ class Sessions:
                 for name in [SESSION, *session.calls] if session.calls or session.streams else ():
                     self.changed(session.id, name)
 
-    async def _load(self, id: str, caller: Caller) -> Session | None:
+    async def _load(self, id: str) -> Session | None:
         try:
             while True:
                 self._heard_while_loading.discard(id)
@@ -333,10 +332,9 @@ class Sessions:
         self._keep(session)
         return session
 
-    def _adopt(self, id: str, record: SessionRecord, revision: int) -> Session:
-        session = Session(self, self.store, id, record, revision)
-        self.usage(session.record.mount, session.record.backend).enter()
-        return session
+    def _adopt(self, id: str, record: SessionRecord, revision: int = 0, stored: bool = True) -> Session:
+        self.usage(record.mount, record.backend).enter()
+        return Session(self, self.store if stored else None, id, record, revision)
 
     async def _refresh(self, session: Session) -> None:
         """Reread the record. While the store is down this copy will do: `missed` follows its return."""
@@ -354,7 +352,7 @@ class Sessions:
             self.runtime.spawn(self._touch(session))
 
     async def _touch(self, session: Session) -> None:
-        if session.store and not await session.store.touch(session.id, session.lifetime):
+        if session.store and not await session.store.touch(session.id, self.runtime.lifetime):
             await self._refresh(session)
 
     async def _keep_sweeping(self, sweep: Callable[[], Awaitable[None]]) -> None:
@@ -390,13 +388,14 @@ class Sessions:
                 # since another process may be using it, or its last write may have been late.
                 try:
                     if await self.store.load(session.id, SESSION) is None:
-                        self.end(session, "expired")
+                        self._stale.discard(session.id)  # No other process has announced this end.
+                        self.end(session, "gone")
                 except StoreError:
                     return
             await self._pace_farewells()
 
     def _is_idle(self, session: Session) -> bool:
-        seconds = session.lifetime if session.is_shared else session.limits.session_idle_seconds
+        seconds = self.runtime.lifetime if session.is_shared else session.limits.session_idle_seconds
         return self.runtime.loop.time() - session.used > seconds
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any, Literal, Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -53,14 +54,6 @@ Ending = Literal["closed", "evicted", "expired", "gone", "lost", "shut out"]
 
 ASKED = "ask"
 """The feature of a call that ended with a question open in `gateway.ask`."""
-
-TOUCH_SHARE = 0.1
-"""After this part of `limits.session_idle_seconds`, a session in use has its stored lifetime extended."""
-
-
-def lifetime(runtime: Runtime) -> float:
-    """The seconds for which the store keeps a session after a touch."""
-    return runtime.settings().limits.session_idle_seconds * (1 + 3 * TOUCH_SHARE)
 
 
 class Backend(Protocol):
@@ -181,10 +174,6 @@ class Session:
     def workarounds(self) -> Workarounds:
         return self.runtime.settings().workarounds_for(self.client.name)
 
-    @property
-    def lifetime(self) -> float:
-        return lifetime(self.runtime)
-
     def end(self, ending: Ending) -> None:
         self._owner.end(self, ending)
 
@@ -207,7 +196,7 @@ class Session:
 
         def passed(record: SessionRecord) -> SessionRecord:
             if not (record.subject == subject and names_a_user(caller)):
-                record = replace(record, roots=None, roots_epoch=record.roots_epoch + 1)
+                record = record.without_roots()
             return replace(record, owner=caller.owner, subject=subject)
 
         await self.change_even_if_unstored(passed)
@@ -234,7 +223,12 @@ class Session:
             record, revision = edit(self.record), self.revision
             self.count_in_budget(record)
             if self.store is None or await self.store.save(
-                self.id, SESSION, revision, encode(record), self.lifetime, caller=self.caller.account.name
+                self.id,
+                SESSION,
+                revision,
+                encode(record),
+                self.runtime.lifetime,
+                caller=self.caller.account.name,
             ):
                 self._adopt(record, revision + 1)
                 return
@@ -246,9 +240,6 @@ class Session:
             if not self.hold.cover(size := len(encode(record))):
                 raise RpcError(INTERNAL_ERROR, self.caller.account.budget.refusal, remedy="limit")
             self.hold.shrink(size)
-
-    async def update(self, **values: Any) -> None:
-        await self.change(lambda record: replace(record, **values))
 
     async def change_even_if_unstored(self, edit: Callable[[SessionRecord], SessionRecord]) -> bool:
         """Like `change`. If the store refuses, only this process knows of the change, and this is False."""
@@ -291,13 +282,9 @@ class Session:
 
     def feed_stream(self, follows_gap: bool = True) -> None:
         """Have the backend feed the stream, unless it does so already from that server as this caller."""
-        stream, backend = self.stream, self.backend
-        source = backend.feed_source(self)
-        if stream and not (stream.feed and stream.feed.source == source):
-            if stream.feed:
-                stream.feed.stop()
-            stream.feed = feed = Feed(source, follows_gap)
-            feed.start(self.spawn(backend.watch(self, stream, feed)))
+        if stream := self.stream:
+            source = self.backend.feed_source(self)
+            stream.feed = stream.renewed(stream.feed, source, follows_gap, partial(self.backend.watch, self))
 
     async def push(self, message: bytes, caller: Caller) -> None:
         """Send a message of that caller's call on the client's own stream, in whichever process holds it."""

@@ -9,7 +9,7 @@ from adapters.legacy.calls.call import Call
 from adapters.legacy.calls.record import CallRecord, NeedsAnswers, Work
 from adapters.legacy.reshape import downgrade, handshake
 from adapters.legacy.reshape.downgrade import Progress
-from adapters.legacy.reshape.payloads import EMPTY_LIST, as_object
+from adapters.legacy.reshape.payloads import EMPTY_LIST, as_object, capabilities_in
 from adapters.legacy.sessions.across_processes import deliver_answer
 from adapters.legacy.sessions.own_stream import Feed, OwnStream
 from adapters.legacy.sessions.record import SessionRecord
@@ -71,13 +71,13 @@ class Translate:
         self, draft: SessionRecord, params: Fields, caller: Caller
     ) -> tuple[SessionRecord, Fields]:
         version, denied = draft.client.protocol, self._settings.legacy.deny_extensions
-        declared = as_object(load(params.get("capabilities", NULL))) or {}
+        declared = capabilities_in(params)
         workarounds = self._settings.workarounds_for(draft.client.name)
         capabilities = handshake.client_capabilities(declared, workarounds.mask, denied)
         discovery = await self._discover(envelope(capabilities, draft.client_info), caller, fresh=False)
         result = handshake.initialize_result(discovery, version, denied, self._listens)
         offered = load(result["capabilities"])
-        if TASKS_EXTENSION in _extensions(discovery):
+        if TASKS_EXTENSION in (as_object(capabilities_in(discovery).get("extensions")) or {}):
             capabilities["extensions"] = {**capabilities.get("extensions", {}), TASKS_EXTENSION: {}}
         record = replace(
             draft,
@@ -133,9 +133,7 @@ class Translate:
 
     async def receive(self, session: Session, message: Message, caller: Caller) -> None:
         if message.method == "notifications/roots/list_changed":
-            await session.change_even_if_unstored(
-                lambda r: replace(r, roots=None, roots_epoch=r.roots_epoch + 1)
-            )
+            await session.change_even_if_unstored(SessionRecord.without_roots)
         elif message.method is None:
             await deliver_answer(session, message, caller)
 
@@ -168,7 +166,7 @@ class Translate:
         if call.method == "logging/setLevel":
             if (level := required(params, "level", str)) not in LOG_LEVELS:
                 raise RpcError(INVALID_PARAMS, f"The level must be one of {', '.join(LOG_LEVELS)}")
-            await session.update(log_level=level)
+            await session.change(lambda record: replace(record, log_level=level))
         elif call.method == "resources/subscribe":
             if not self._listens:
                 raise RpcError(
@@ -235,11 +233,6 @@ def _work_from(session: Session, given: Fields) -> Work:
         if PROGRESS_TOKEN in meta:
             work.progress = Progress(meta[PROGRESS_TOKEN])
     return work
-
-
-def _extensions(discovery: Fields) -> dict[str, object]:
-    offered = as_object(load(discovery.get("capabilities", NULL))) or {}
-    return as_object(offered.get("extensions")) or {}
 
 
 async def _with_later_pages(exchange: Exchange, page: Fields) -> Fields:

@@ -16,20 +16,13 @@ from gateway.ask.capabilities import advice_on_round
 from gateway.ask.wrapper import AskingUpstream
 from gateway.protocol.envelope import LOG_LEVEL
 from gateway.protocol.errors import RpcError
-from gateway.protocol.jsonrpc import (
-    Fields,
-    Notification,
-    Response,
-    encode_notification,
-    fields,
-    load,
-    raw,
-)
+from gateway.protocol.jsonrpc import Fields, Notification, Response, encode_notification, fields, load, raw
 from gateway.protocol.rounds import ELICIT, ROOTS, Task, why_too_large
 from gateway.settings.models import AskSettings
 from gateway.upstream.rounds import RETRY_PAUSES, EndlessRetries, Paused, advance
 from gateway.upstream.seam import Challenge, Request, Sending, UpstreamFault
 from gateway.upstream.stack import Stack
+from gateway.upstream.wire import PROGRESS
 
 _INSTANT_SECONDS = 0.2
 """No person reads a form this fast: the host turned it away without showing it."""
@@ -72,11 +65,9 @@ class Exchange:
         if self.work.progress:
             self.work.progress.new_round = True
         request = Request(method, params, self.meta, self.call.caller)
-        return (
-            self._send_for_task(request)
-            if self.work.task_id
-            else self.side.upstream.send(request, self._notify)
-        )
+        if self.work.task_id:
+            return self._send_for_task(request)
+        return self.side.upstream.send(request, self._notify)
 
     async def _send_for_task(self, request: Request) -> Response:
         """No challenge reaches the client from here, so its own stream must tell it to get another token."""
@@ -148,18 +139,17 @@ class Exchange:
                 self.work.opened_keys[answer.prompt.key] = question.url
         return value
 
+    async def emit_progress(self, params: Fields) -> None:
+        if "progress_message" not in self.session.features:
+            params.pop("message", None)
+        await self.call.emit_progress(encode_notification(PROGRESS, params))
+
     async def _notify(self, notification: Notification) -> None:
-        params: Fields | None = None
-        if notification.method == "notifications/message" and LOG_LEVEL in self.meta:
-            params = notification.params
-        elif notification.method == "notifications/progress" and self.work.progress:
-            params = self.work.progress.shift(notification.params)
-            if params and "progress_message" not in self.session.features:
-                params.pop("message", None)
-        if params:
-            is_progress = notification.method == "notifications/progress"
-            emit = self.call.emit_progress if is_progress else self.call.emit
-            await emit(encode_notification(notification.method, params))
+        method, params, progress = notification.method, notification.params, self.work.progress
+        if method == "notifications/message" and LOG_LEVEL in self.meta and params:
+            await self.call.emit(encode_notification(method, params))
+        elif method == PROGRESS and progress and (shifted := progress.shift(params)):
+            await self.emit_progress(shifted)
 
 
 async def run(exchange: Exchange, answers: list[Answer]) -> Response | NeedsAnswers:
@@ -194,7 +184,9 @@ async def _until_question(exchange: Exchange, answers: list[Answer]) -> Response
     async def heard(task: Task) -> None:
         if work.step != "task":  # Then the links were opened before the task began.
             await links.complete_all()
-        await _report_progress(exchange, task)
+        if work.progress:  # A client may give up on a call that reports none, however healthy the task is.
+            work.progress, params = work.progress.ticked()
+            await exchange.emit_progress(params | fields(message=task.message) if task.message else params)
 
     while True:
         responses = exchange.input_responses(answers)
@@ -221,16 +213,6 @@ async def _until_question(exchange: Exchange, answers: list[Answer]) -> Response
                 "The page that the server asked for was not completed within limits.input_seconds"
             )
         await asyncio.sleep(RETRY_PAUSES.seconds(retries := retries + 1))
-
-
-async def _report_progress(exchange: Exchange, task: Task) -> None:
-    """A client may give up on a call that reports none, however healthy the task is."""
-    work = exchange.work
-    if work.progress:
-        work.progress, params = work.progress.ticked()
-        if task.message and "progress_message" in exchange.session.features:
-            params |= fields(message=task.message)
-        await exchange.call.emit_progress(encode_notification("notifications/progress", params))
 
 
 async def _park_task(exchange: Exchange, paused: Paused) -> bool:

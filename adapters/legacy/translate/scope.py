@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from adapters.legacy.calls.record import Answer, NeedsAnswers, Unanswered
-from adapters.legacy.reshape.roots import Root, choice_form, local_path
+from adapters.legacy.reshape.roots import Root, choice_form, listed_roots, local_path
 from adapters.legacy.translate.rounds import Exchange
 from gateway.protocol.jsonrpc import NULL, Fields, field, fields, load, raw
 from gateway.protocol.rounds import ROOTS
@@ -40,7 +40,7 @@ async def take_roots(exchange: Exchange, answer: Answer) -> NeedsAnswers | None:
     session, epoch = exchange.session, exchange.work.roots_epoch
     # Only a client that tells of changes can have its roots remembered.
     if answer.value is not None and session.record.announces_roots:
-        given = tuple(Root(root["uri"], _name(root)) for root in load(answer.value["roots"]))
+        given = tuple(listed_roots(answer.value))
         await session.change_even_if_unstored(
             lambda record: replace(record, roots=given) if record.roots_epoch == epoch else record
         )
@@ -91,10 +91,6 @@ def _as_wanted(exchange: Exchange, uris: tuple[str, ...]) -> list[str]:
 
 def _arguments(exchange: Exchange) -> Fields:
     return field(exchange.work.params, "arguments", Fields) or {}
-
-
-def _name(root: dict[str, object]) -> str | None:
-    return name if isinstance(name := root.get("name"), str) else None
 
 
 def _advice(exchange: Exchange, uris: tuple[str, ...] = ()) -> str:

@@ -14,7 +14,7 @@ from time import monotonic
 from msgspec import Raw
 from msgspec.structs import replace
 
-from adapters.legacy.reshape.payloads import UNREADABLE, as_object
+from adapters.legacy.reshape.payloads import UNREADABLE, as_object, capabilities_in
 from adapters.legacy.servers.link import SessionLost, is_question, own_request
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.transports.connection import ClientConnection
@@ -246,7 +246,7 @@ class StdioClient:
             await self._ask(own_request(it.method or "", it.params)) for it in self._settings.values()
         ]:
             await asyncio.wait(restored, timeout=PATIENCE_SECONDS)
-        promised, offered = _capabilities(self._greeting), _capabilities(answer.result or {})
+        promised, offered = capabilities_in(self._greeting), capabilities_in(answer.result or {})
         for kind in KINDS:
             if (as_object(promised.get(kind)) or {}).get("listChanged") and (
                 kind == "tools" or kind in offered
@@ -284,7 +284,3 @@ class _Connection(ClientConnection):
 
 def _uri_in(request: Message) -> bytes:
     return bytes((request.params or {}).get("uri", NULL))
-
-
-def _capabilities(greeting: Fields) -> dict[str, object]:
-    return as_object(load(greeting.get("capabilities", NULL))) or {}
