@@ -155,9 +155,11 @@ async def test_rules_and_mirrored_reads_apply_to_a_child(runs):
         async with Gateway(settings(upstreams, **routing)) as gateway, wire.connect(gateway.url) as client:
             assert await client.request("tools/list").result() == {"tools": []}
             await eventually(lambda: new.received("tools/list"), "the mirrored read")
-            async with wire.connect(gateway.url, name="canary") as canary:
-                assert len((await canary.request("tools/list").result())["tools"]) == 1
             assert len(runs.started()) == 1
+            for _ in range(2):
+                async with wire.connect(gateway.url, name="canary") as canary:
+                    assert len((await canary.request("tools/list").result())["tools"]) == 1
+            assert len(runs.started()) == 2, "canaries share the one child that lists the old side's tools"
 
 
 async def test_a_stored_session_whose_child_went_with_a_restart_gets_404(runs, tmp_path):
