@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
@@ -124,6 +125,10 @@ class Core:
 
     def pages(self) -> list[web.RouteDef]:
         return [*page_routes(self.questions), *(self.notes.routes() if self.notes else ())]
+
+    async def probed_snapshot(self) -> dict[str, dict[str, Any]]:
+        await asyncio.gather(*(mount.sides.probe() for mount in self.generation.mounts.values()))
+        return self.snapshot()
 
     def snapshot(self) -> dict[str, dict[str, Any]]:
         """The `Monitor.snapshot` of `/mcp`, and of each other mount that is served, by name."""

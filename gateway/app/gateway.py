@@ -153,7 +153,7 @@ class Gateway:
         return chosen
 
     async def _snapshots(self) -> list[dict[str, Any]]:
-        return [self.core.snapshot()]
+        return [await self.core.probed_snapshot()]
 
     async def _end_streams(self) -> None:
         self._is_draining = True

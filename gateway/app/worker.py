@@ -79,7 +79,7 @@ async def _obey(
             if command == "metrics" and metrics:
                 reply = metrics.snapshot()
             elif command == "status":
-                reply = gateway.core.snapshot()
+                reply = await gateway.core.probed_snapshot()
             elif command == "refused":
                 gateway.core.note_refused_reload(argument)
             elif command == "drain":

@@ -4,18 +4,15 @@ from collections.abc import Collection
 from math import sqrt
 from typing import Literal, NamedTuple
 
-from gateway.migration.health import UNKNOWN, Counts, HealthSnapshot, Outcomes, TrackRecord, name_of, total
+from gateway.migration.health import FEW, UNKNOWN, Counts, HealthSnapshot, Outcomes, name_of, total
 from gateway.settings.models import Guard
 
 SUBJECT_CALLS = 10
 """The calls that one subject needs before its error rate can trip the guard, or serve as the baseline."""
-LEAST_ERRORS = 3
-WITNESS_CALLS = 3
-"""The calls by others that it takes to show that one caller's errors are its own."""
 _SURE, _LIKELY = 3.3, 2.0
 """Thresholds for the z-score. The guard tests again after every error, so a trip needs the stricter one."""
 
-Grade = Literal["worse", "within margin", "unclear", "one caller"]
+Grade = Literal["worse", "within margin", "unclear"]
 
 
 class Concern(NamedTuple):
@@ -48,47 +45,28 @@ def reason_to_trip(
     """`moved`: the subjects that have tripped already, whose errors say nothing of the rest."""
     if modern.recent.calls < guard.calls:
         return None
-    subjects = {name: it for name, it in modern.recent.subjects.items() if name not in moved}
-    for concern in _concerns(guard, subjects, modern, legacy):
+    for concern in concerns(guard, modern, legacy, moved):
         enough = min(SUBJECT_CALLS, guard.calls) if concern.subject else guard.calls
         if concern.grade == "worse" and concern.judged.calls >= enough:
             return concern
     return None
 
 
-def concerns(guard: Guard, modern: HealthSnapshot, legacy: HealthSnapshot) -> list[Concern]:
-    """All concerns, gravest first. A tool with few recent calls is judged by its last spell of errors."""
-    subjects = dict(modern.recent.subjects)
-    for subject, track in modern.tracks.items():
-        recent = subjects.get(subject, Outcomes())
-        if track.spell and recent.calls < SUBJECT_CALLS and track.spell.errors > recent.errors:
-            subjects[subject] = track.spell
-    return _concerns(guard, subjects, modern, legacy)
-
-
-def callers_own_errors(modern: HealthSnapshot) -> int:
-    """How many errors in the window are taken for one caller's own."""
-    each = modern.recent.subjects.items()
-    return sum(it.errors - (0 if name == UNKNOWN else _without_worst_caller(it).errors) for name, it in each)
-
-
-def _concerns(
-    guard: Guard, subjects: dict[str, Outcomes], modern: HealthSnapshot, legacy: HealthSnapshot
+def concerns(
+    guard: Guard, modern: HealthSnapshot, legacy: HealthSnapshot, moved: Collection[str] = ()
 ) -> list[Concern]:
+    """The concerns of the window, gravest first."""
+    subjects = {name: it for name, it in modern.recent.subjects.items() if name not in (UNKNOWN, *moved)}
     found, judged, expected_errors, errors = [], [], 0.0, Outcomes()
     for subject, outcomes in subjects.items():
-        if subject == UNKNOWN:
-            continue
         usual, counts = _usual(guard, legacy, subject), _without_worst_caller(outcomes)
         judged.append(counts)
         expected_errors += counts.calls * usual.rate
         if counts.errors:
             errors.absorb(outcomes)
         grade = _grade(guard, counts, usual)
-        if not grade and counts.calls < WITNESS_CALLS:
-            has_only_failed = not modern.tracks[subject].last_ok and usual.rate < 0.5
-            if has_only_failed or _grade(guard, outcomes, usual):
-                grade = "unclear" if counts.errors else "one caller"
+        if not grade and counts.calls < FEW and _grade(guard, outcomes, usual):
+            grade = "unclear"  # Too few others have called to show that the errors are one caller's own.
         if grade:
             rate = usual.rate if subject in legacy.tracks else None
             found.append(Concern(grade, subject, outcomes, counts, rate, outcomes.commonest_error))
@@ -110,7 +88,7 @@ def _usual(guard: Guard, legacy: HealthSnapshot, subject: str) -> Counts:
     """
     outcomes = legacy.recent.subjects.get(subject)
     if outcomes is None or outcomes.calls < guard.calls:
-        outcomes = legacy.tracks.get(subject, TrackRecord()).ever
+        outcomes = legacy.track(subject).ever
     others = _without_worst_caller(outcomes)
     counts = others if others.calls >= SUBJECT_CALLS else outcomes
     return Counts(max(counts.calls, SUBJECT_CALLS), counts.errors)
@@ -127,7 +105,7 @@ def _without_worst_caller(outcomes: Outcomes) -> Counts:
 def _grade(guard: Guard, counts: Counts, usual: Counts) -> Grade | None:
     """A two-proportion z-test keeps a few unlucky calls from passing the margin."""
     excess, margin = counts.rate - usual.rate, guard.margin_percent / 100
-    if counts.errors < LEAST_ERRORS or excess <= margin / 2:
+    if counts.errors < FEW or excess <= margin / 2:
         return None
     pooled = total((counts, usual)).rate
     z = excess / sqrt(pooled * (1 - pooled) * (1 / counts.calls + 1 / usual.calls))

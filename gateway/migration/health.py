@@ -2,11 +2,14 @@
 
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from itertools import accumulate
+from statistics import median
 from typing import Literal
 
 from msgspec import Struct, field
+
+from gateway.migration.wording import blank_unprintable, clip
 
 TOOL = "tools/call "
 """The start of a tool's subject. Its name follows."""
@@ -17,19 +20,21 @@ OTHERS = "(others)"
 SUBJECTS = 500
 CALLERS = 32
 MESSAGES = 8
-RECOVERY_CALLS = 10
-"""This many successes in a row end a tool's spell of trouble."""
-SPELL_CALLS = 100
+LAST_CALLS = 20
+FEW = 3
+"""It takes this many requests to show anything: one or two may be bad luck."""
+WEEK = 7 * 24 * 3600
 
 _SLICES = 10
 _BOUNDS = [0.0001 * 2 ** (step / 4) for step in range(101)]  # 0.1 ms to 56 minutes, 19% apart
 
-Ending = Literal["ok", "refused", "failed", "unreached", "abandoned", "incapable"]
+Ending = Literal["ok", "refused", "failed", "unreached", "denied", "abandoned", "incapable"]
 """How a request ended at the server.
 
 - `refused`: an error that may be the caller's own mistake, such as a result with `isError`
 - `failed`: an internal error, or no answer
 - `unreached`: it never arrived, which says nothing of its tool
+- `denied`: its credentials were refused
 - `abandoned`: its client gave up. The monitor makes that `failed`, or drops it
 - `incapable`: -32021. The monitor makes that `refused`, or drops it
 """
@@ -125,44 +130,36 @@ class Window(Counts, gc=False):
             self.subjects.setdefault(subject, Outcomes()).absorb(outcomes)
 
 
-def add_up(windows: Iterable[Window]) -> Window:
-    total = Window()
-    for window in windows:
-        total.absorb(window)
-    return total
-
-
 class TrackRecord(Struct, gc=False):
     """One subject on one server, for as long as the settings have named that server."""
 
     ever: Outcomes = field(default_factory=Outcomes)
-    ok_seconds: float = 0.0
     last_ok: float = 0.0
-    spell: Outcomes | None = None
-    """The requests since an error, until the tool recovers. They keep a rare tool's errors in view."""
-    ok_in_a_row: int = 0
+    last: list[Sample] = field(default_factory=list)
+    """The last `LAST_CALLS` requests, mirrored and denied ones too, oldest first."""
 
-    @property
-    def usual_seconds(self) -> float | None:
-        successes = self.ever.calls - self.ever.errors
-        return self.ok_seconds / successes if successes else None
+    def median_seconds(self, least: int = 1) -> float | None:
+        """Of the last requests that succeeded, if there are that many."""
+        seconds = [it.seconds for it in self.last if it.ending == "ok"]
+        return median(seconds) if len(seconds) >= least else None
 
-    def follow_spell(self, sample: Sample) -> None:
-        self.ok_in_a_row = self.ok_in_a_row + 1 if sample.ending == "ok" else 0
-        if self.ok_in_a_row >= RECOVERY_CALLS:
-            self.spell = None
-            return
-        if self.spell is None or self.spell.calls >= SPELL_CALLS:
-            self.spell = Outcomes()
-        self.spell.record(sample)
+    def failures_in_a_row(self, since: float) -> list[Sample]:
+        """The last `FEW` requests, if they all failed after `since`."""
+        failed = [it for it in self.last[-FEW:] if it.ending != "ok" and it.ended > since]
+        return failed if len(failed) == FEW else []
 
     def absorb(self, other: "TrackRecord") -> None:
         self.ever.absorb(other.ever)
-        self.ok_seconds += other.ok_seconds
         self.last_ok = max(self.last_ok, other.last_ok)
-        if other.spell:
-            self.spell = self.spell or Outcomes()
-            self.spell.absorb(other.spell)
+        self.last = sorted(self.last + other.last, key=lambda it: it.ended)[-LAST_CALLS:]
+
+
+class Probe(Struct, gc=False):
+    """What came of the gateway's own last request to a server."""
+
+    ended: float = 0.0
+    seconds: float = 0.0
+    problem: str | None = None
 
 
 class HealthSnapshot(Struct):
@@ -171,25 +168,33 @@ class HealthSnapshot(Struct):
     name: str
     recent: Window
     tracks: dict[str, TrackRecord]
-    listed: set[str] = field(default_factory=set)
-    """The subjects of the tools that the server has listed."""
-    failed_in_a_row: int = 0
-    last_failure: str = ""
-    overdue: int = 0
-    """Requests that are still open, and have waited too long."""
+    listed: set[str] | None
+    """The subjects of its tools, if it has given a list."""
+    probe: Probe
+    overdue: list[str] = field(default_factory=list)
+    """The subject of each request that is still open, and has waited too long."""
 
     @property
     def ever(self) -> Counts:
         return total(track.ever for track in self.tracks.values())
 
+    @property
+    def tools(self) -> set[str]:
+        """Those that it lists or, without a list, has run."""
+        worked = {subject for subject, it in self.tracks.items() if it.last_ok and is_tool(subject)}
+        return worked if self.listed is None else self.listed
+
+    def track(self, subject: str) -> TrackRecord:
+        return self.tracks.get(subject) or TrackRecord()
+
     def absorb(self, other: "HealthSnapshot") -> None:
         self.recent.absorb(other.recent)
         for subject, track in other.tracks.items():
             self.tracks.setdefault(subject, TrackRecord()).absorb(track)
-        self.listed |= other.listed
+        if other.listed is not None:
+            self.listed = other.listed | (self.listed or set())
+        self.probe = other.probe if other.probe.problem else self.probe
         self.overdue += other.overdue
-        if other.failed_in_a_row > self.failed_in_a_row:
-            self.failed_in_a_row, self.last_failure = other.failed_in_a_row, other.last_failure
 
 
 def total(each: Iterable[Counts]) -> Counts:
@@ -200,8 +205,12 @@ def total(each: Iterable[Counts]) -> Counts:
     return result
 
 
-def tools_in(subjects: Mapping[str, object] | set[str]) -> list[str]:
-    return [subject for subject in subjects if subject.startswith(TOOL)]
+def subject_of(tool: str) -> str:
+    return TOOL + blank_unprintable(clip(tool, 128))  # The longest name that the protocol recommends.
+
+
+def is_tool(subject: str) -> bool:
+    return subject.startswith(TOOL)
 
 
 def name_of(subject: str) -> str:
@@ -221,30 +230,25 @@ class Health:
 
     def __init__(self) -> None:
         self.tracks: dict[str, TrackRecord] = {}
-        self.listed: set[str] = set()
+        self.listed: dict[str, tuple[str, float]] | None = None
+        """By a tool's subject, the credential to which it was last listed, and when."""
+        self.probe = Probe()
         self._slices: deque[_Slice] = deque(maxlen=4 * _SLICES)
         self._serial = 0
         self._slice_ends = 0.0
-        self._failed_in_a_row = 0
-        self._last_failure = ""
 
     def record(self, sample: Sample, window_seconds: float) -> None:
-        """Count a sample. A mirrored one only shows that the server works, since the shadow judges those."""
+        """A mirrored or denied request is only among its subject's last: no figure or trip rests on it."""
         subject = sample.subject
         if (track := self.tracks.get(subject)) is None:
             subject = subject if len(self.tracks) < SUBJECTS else OTHERS
             track = self.tracks.setdefault(subject, TrackRecord())
+        track.last.append(sample)
+        del track.last[:-LAST_CALLS]
         if sample.ending == "ok":
-            track.last_ok, self._failed_in_a_row = sample.ended, 0
-            if track.spell:
-                track.follow_spell(sample)
-            if sample.is_mirrored:
-                return
-            track.ok_seconds += sample.seconds
-        elif sample.is_mirrored:
+            track.last_ok = sample.ended
+        if sample.is_mirrored or sample.ending == "denied":
             return
-        else:
-            self._note_error(track, sample)
         track.ever.record(sample)
         if sample.ended >= self._slice_ends:
             self._begin_slice(sample.ended, window_seconds)
@@ -259,22 +263,27 @@ class Health:
         self._slice_ends = 0.0
         return self._serial
 
+    def note_list(self, tools: list[str], credential: str, is_first_page: bool, now: float) -> None:
+        """Lists differ by caller, so a new one outdates only what was listed to the same credential."""
+        listed = {
+            subject: (to, time)
+            for subject, (to, time) in (self.listed or {}).items()
+            if now - time < WEEK and not (is_first_page and to == credential)
+        }
+        room = 4 * SUBJECTS - len(listed)
+        self.listed = listed | {subject_of(name): (credential, now) for name in tools[:room]}
+
     def snapshot(self, name: str, since: float, mark: int = 0) -> HealthSnapshot:
-        recent = add_up(it.window for it in self._slices if it.began > since and it.serial > mark)
-        return HealthSnapshot(
-            name, recent, self.tracks, self.listed, self._failed_in_a_row, self._last_failure
-        )
+        recent = Window()
+        for each in self._slices:
+            if each.began > since and each.serial > mark:
+                recent.absorb(each.window)
+        listed = None if self.listed is None else set(self.listed)
+        return HealthSnapshot(name, recent, self.tracks, listed, self.probe)
 
     def offers(self, subject: str) -> bool:
         track = self.tracks.get(subject)
-        return subject in self.listed or bool(track and track.last_ok)
-
-    def _note_error(self, track: TrackRecord, sample: Sample) -> None:
-        if sample.ending != "refused":
-            self._failed_in_a_row += 1
-            self._last_failure = sample.error
-        if sample.ending != "unreached" and sample.subject.startswith(TOOL):
-            track.follow_spell(sample)
+        return subject in (self.listed or ()) or bool(track and track.last_ok)
 
     def _begin_slice(self, now: float, window_seconds: float) -> None:
         while self._slices and self._slices[0].began <= now - window_seconds:

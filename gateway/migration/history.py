@@ -1,24 +1,25 @@
 """What a mount has seen. Unlike its monitor this outlasts a reload, and with a store a restart."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Literal
 
 from msgspec import Struct, field
 
-from gateway.migration.census import Census, CensusRow
-from gateway.migration.failures import RecentFailures
-from gateway.migration.health import Health
-from gateway.migration.traffic import SCALES, Periods, TrafficSeries
+from gateway.migration.counts import SCALES, Census, CensusRow, Periods, RecentFailures, TrafficSeries
+from gateway.migration.health import WEEK
 from gateway.migration.wording import clip
 from gateway.telemetry.report import Client
 
 EVENTS_OF_A_KIND = 20
-EVENT_SECONDS = 7 * 24 * 3600
 FALLBACK_SECONDS = 10
 FALLBACKS = 1000
 
 EventKind = Literal["trip", "reload", "raise", "rollback", "refused", "needs_session", "ported"]
+EvidenceKind = Literal["failing", "succeeded", "differed", "matched"]
+ENDED_BY = {"trip": "succeeded", "failing": "succeeded", "differed": "matched"}
+"""The kinds of event that are objections, and the kind that ends each."""
 RELOADS = ("reload", "raise", "rollback")
 """The kinds of event that are a reload, by what it did to the modern server's weight."""
 
@@ -28,10 +29,10 @@ class MigrationEvent(Struct, frozen=True, omit_defaults=True):
 
     time: float
     kind: str
-    """An `EventKind`, unless a later release wrote it."""
+    """An `EventKind` or `EvidenceKind`, unless a later release wrote it."""
     text: str
     subject: str = ""
-    """The tool or method that tripped the guard, or that needs a session."""
+    """The tool or method that it is about. Empty for the whole server."""
     routing: str = ""
     """A digest of the settings under which the guard tripped."""
 
@@ -66,19 +67,30 @@ class HistoryTally:
 
     def as_record(self, since: float, now: float) -> HistoryRecord:
         traffic = {scale: series.busy_periods(now) for scale, series in self.traffic.items()}
-        events = [event for event in self.events if now - event.time < EVENT_SECONDS]
+        events = [event for event in self.events if now - event.time < WEEK]
         return HistoryRecord(since, now, self.census.rows(), traffic, events)
 
 
 def newest(events: Iterable[MigrationEvent]) -> list[MigrationEvent]:
     """The newest events of each kind, in order of time. A limit for each kind keeps trips among reloads,
-    and the last word on each tool stays, since routing follows it.
+    and the last word on each tool stays, since routing and the verdict follow it.
     """
     ordered = sorted(dict.fromkeys(events), key=lambda event: event.time)
     kinds = {event.kind for event in ordered}
     dropped = {it for kind in kinds for it in [it for it in ordered if it.kind == kind][:-EVENTS_OF_A_KIND]}
-    dropped -= {*{(it.kind, it.subject): it for it in ordered if it.subject}.values()}
+    dropped -= {*{(it.kind, it.subject): it for it in ordered}.values()}
     return [event for event in ordered if event not in dropped]
+
+
+def objections(events: Iterable[MigrationEvent]) -> dict[tuple[str, str], MigrationEvent]:
+    """Those that stand, by the kind and subject of the event that would end each."""
+    standing = {}
+    for event in events:
+        if event.kind in ENDED_BY:
+            standing[ENDED_BY[event.kind], event.subject] = event
+        else:
+            standing.pop((event.kind, event.subject), None)
+    return standing
 
 
 class History:
@@ -89,8 +101,8 @@ class History:
         self.started = clock()
         self.unsaved = HistoryTally()
         self.failures = RecentFailures()
-        self.failed_connections = Health()
-        """Requests that failed before a server's meter saw them. Like `failures`, they are never stored."""
+        self.failed_connections: deque[float] = deque(maxlen=10_000)
+        """When requests failed before a server's meter saw them. Like `failures`, this is never stored."""
         self.stored: HistoryRecord | None = None
         self.store_problem: str | None = None
         self.events: list[MigrationEvent] = []
@@ -104,7 +116,7 @@ class History:
         """Note a feature that was used outside any one call."""
         self.unsaved.census.seen(client, self.clock()).features.add(feature)
 
-    def note(self, kind: EventKind, text: str, subject: str = "", routing: str = "") -> None:
+    def note(self, kind: EventKind | EvidenceKind, text: str, subject: str = "", routing: str = "") -> None:
         event = MigrationEvent(self.clock(), kind, clip(text, 500), subject, routing)
         self.unsaved.events = newest([*self.unsaved.events, event])
         self.events = newest([*self.events, event])
@@ -121,6 +133,7 @@ class History:
         entry = next((entry for entry in self._turned_away if entry[0] == key), None)
         if entry:
             self._turned_away.remove(entry)
+            self.failures.retract("version")
         row = self.unsaved.census.seen(client, now)
         row.handshakes += 1
         row.fallbacks += entry is not None

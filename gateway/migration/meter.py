@@ -9,13 +9,13 @@ from zlib import crc32
 import msgspec
 from msgspec import Raw, Struct
 
-from gateway.migration.health import SUBJECTS, TOOL, Ending, Health, Sample
+from gateway.migration.health import TOOL, Ending, Health, Sample, subject_of
 from gateway.migration.wording import blank_unprintable, clip, error_in
 from gateway.protocol.envelope import CLIENT_INFO, COMPLETE, LIST_KEYS, LISTEN
 from gateway.protocol.errors import METHOD_NOT_FOUND, MISSING_CAPABILITY, RpcError
-from gateway.protocol.jsonrpc import Fields, Response, TooManyValues, field, open_as
+from gateway.protocol.jsonrpc import NULL, Fields, Response, TooManyValues, field, open_as
 from gateway.telemetry.report import outcome_of
-from gateway.upstream.seam import Caller, Challenge, Notify, NotSent, Request, Upstream, UpstreamFault
+from gateway.upstream.seam import Caller, Notify, NotSent, Request, Upstream, UpstreamFault
 
 HELD_SAMPLES = 4096
 _OPTIONAL_LISTS = frozenset(LIST_KEYS) - {"tools/list"}
@@ -40,29 +40,27 @@ class Meter:
         self.health = Health()
         self.samples: deque[Sample] = deque(maxlen=HELD_SAMPLES)
         self.open: set[Measurement] = set()
-        self._list_sizes: deque[int] = deque(maxlen=64)
+        self._last_page: tuple[int, str] | None = None
 
     def measure(self, method: str, params: Fields | None, caller: Caller, client: str = "") -> "Measurement":
         """`client` tells apart anonymous callers that have no session."""
-        subject = method
-        if method == "tools/call":
+        params = params or {}
+        if method != "tools/call":
+            subject = blank_unprintable(clip(method))
+        else:
             try:
-                subject = TOOL + (field(params or {}, "name", str) or "")
+                subject = subject_of(field(params, "name", str) or "")
             except RpcError:
                 subject = TOOL
-        who = caller.principal or caller.session or caller.credential or client
-        return Measurement(
-            self, blank_unprintable(clip(subject)), who, time(), (params or {}).get("arguments")
-        )
+        return Measurement(self, subject, caller, client, time(), params)
 
-    def note_tools(self, page: Raw) -> None:
-        """Remember the tools that a page lists. To save time, a page of a size seen lately is not read."""
-        if len(page) not in self._list_sizes:
-            self._list_sizes.append(len(page))
+    def note_tools(self, page: Raw, params: Fields, caller: Caller) -> None:
+        """Remember the tools on a page that was fetched with `params`, unless it was also the last one."""
+        if (seen := (crc32(page), caller.credential)) != self._last_page:
+            self._last_page = seen
             with suppress(msgspec.DecodeError, RecursionError, UnicodeError, TooManyValues):
-                tools = open_as(page, list[_Named])
-                room = 4 * SUBJECTS - len(self.health.listed)
-                self.health.listed.update(blank_unprintable(clip(TOOL + tool.name)) for tool in tools[:room])
+                names = [tool.name for tool in open_as(page, list[_Named])]
+                self.health.note_list(names, caller.credential, params.get("cursor", NULL) == NULL, time())
 
 
 class Measurement(Struct, eq=False):
@@ -70,11 +68,14 @@ class Measurement(Struct, eq=False):
 
     _meter: Meter
     subject: str
-    _caller: str
+    _caller: Caller
+    _client: str
     began: float
-    _arguments: Raw | None
+    _params: Fields
     response: Response | None = None
     is_mirrored: bool = False
+    is_repeat: bool = False
+    """An earlier attempt has been counted as this request's failure."""
 
     def __enter__(self) -> "Measurement":
         self._meter.open.add(self)
@@ -87,9 +88,10 @@ class Measurement(Struct, eq=False):
     def __exit__(self, kind: object, problem: BaseException | None, traceback: object) -> None:
         self._meter.open.discard(self)
         judged = self._of_response(self.response) if self.response else _of_problem(problem)
-        if judged:
-            now = time()
-            sample = Sample(self.subject, self._caller, now, now - self.began, *judged, self.is_mirrored)
+        if judged and not (self.is_repeat and problem):
+            now, caller = time(), self._caller
+            who = caller.principal or caller.session or caller.credential or self._client
+            sample = Sample(self.subject, who, now, now - self.began, *judged, self.is_mirrored)
             self._meter.samples.append(sample)
 
     def _of_response(self, response: Response) -> tuple[Ending, str] | None:
@@ -97,24 +99,26 @@ class Measurement(Struct, eq=False):
         outcome = outcome_of(response)
         if outcome == "ok" and (result := response.result) is not None:
             if self.subject == "tools/list" and "tools" in result:
-                self._meter.note_tools(result["tools"])
+                self._meter.note_tools(result["tools"], self._params, self._caller)
             return ("ok", "") if result.get("resultType", COMPLETE) == COMPLETE else None
         code = response.error.code if response.error else None
         if code == METHOD_NOT_FOUND and self.subject in _OPTIONAL_LISTS:
             return None
-        if code == MISSING_CAPABILITY:
-            return "incapable", error_in(response, self._arguments)
-        return "failed" if outcome == "failed" else "refused", error_in(response, self._arguments)
+        ending: Ending = "failed" if outcome == "failed" else "refused"
+        error = error_in(response, self._params.get("arguments"))
+        return "incapable" if code == MISSING_CAPABILITY else ending, error
 
 
 def _of_problem(problem: BaseException | None) -> tuple[Ending, str] | None:
     if isinstance(problem, asyncio.CancelledError):
         return "abandoned", "no answer before the client gave up"
-    if not isinstance(problem, UpstreamFault) or isinstance(problem, Challenge):
+    if not isinstance(problem, UpstreamFault):
         return None
+    if problem.outcome == "denied":
+        return "denied", problem.cause.words
     if problem.status in _REQUEST_STATUSES:
-        return "refused", str(problem)
-    return "unreached" if isinstance(problem, NotSent) else "failed", str(problem)
+        return "refused", problem.cause.words
+    return "unreached" if isinstance(problem, NotSent) else "failed", problem.cause.words
 
 
 class MeasuredUpstream:
@@ -131,5 +135,7 @@ class MeasuredUpstream:
         client = "" if caller.session else str(crc32(request.meta.get(CLIENT_INFO, b"")))
         with self._meter.measure(request.method, request.params, caller, client) as measurement:
             measurement.is_mirrored = type(request) is MirroredRequest
+            # The retry sends the same object again. An attempt may fail before it gets an id.
+            measurement.is_repeat, request.sent_id = request.sent_id is not None, request.sent_id or 0
             measurement.response = response = await self._server.send(request, notify)
         return response

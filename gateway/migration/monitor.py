@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from gateway.migration.findings import ShadowFindings
+from gateway.migration.counts import MODERN, RELAYED, TRANSLATED
 from gateway.migration.guard import reason_to_trip
-from gateway.migration.health import TOOL, UNKNOWN, HealthSnapshot, Sample
-from gateway.migration.history import RELOADS, History, MigrationEvent
+from gateway.migration.health import UNKNOWN, HealthSnapshot, Sample, is_tool, name_of, subject_of
+from gateway.migration.history import RELOADS, History, MigrationEvent, objections
 from gateway.migration.meter import Meter
 from gateway.migration.routing import Detours, Split
-from gateway.migration.status import MonitorSnapshot
-from gateway.migration.traffic import MODERN, RELAYED, TRANSLATED
+from gateway.migration.shadow import ShadowFindings
+from gateway.migration.verdicts import Evidence
 from gateway.migration.wording import duration
 from gateway.settings.models import Settings
 from gateway.telemetry.report import UNDETECTED, CallReport, Client
@@ -52,12 +52,14 @@ class Monitor:
         self._clock = history.clock
         self.split = Split(settings, legacy.name, modern.name) if legacy and modern else None
         self.share = self.split.share if self.split else float(legacy is None)
-        old = settings.upstreams.get(legacy.name) if legacy else None
-        self._is_lifted = bool(old and old.lift)
+        self.takes_sessions: bool | None = None
+        """Whether the only upstream serves legacy clients by itself, once a probe has found that out."""
         self._routing = _routing_digest(settings)
         self._events: list[MigrationEvent] | None = None
         self._last_reload: MigrationEvent | None = None
         self._trips: list[MigrationEvent] = []
+        self._objections: dict[tuple[str, str], MigrationEvent] = {}
+        self._differed: set[str] = set()
         self._detours = Detours()
         self.rerouted: Callable[[], None] = lambda: None
         """Called when `detours` has changed."""
@@ -98,8 +100,19 @@ class Monitor:
     def note_needs_session(self, tool: str, needs: bool) -> None:
         if needs != (tool in self.detours.needing_session):
             text = f"{tool} failed without a session" if needs else f"{tool} has been ported"
-            self._history.note("needs_session" if needs else "ported", text, TOOL + tool, self._routing)
+            self._history.note("needs_session" if needs else "ported", text, subject_of(tool), self._routing)
             self._follow_events()
+
+    def note_comparison(self, subject: str, difference: str | None) -> None:
+        """A read that differs now and then is not cleared by its other matches, until a reload."""
+        self._judge(is_urgent=False)
+        if subject in self._differed:
+            return
+        if difference:
+            self._differed.add(subject)
+            self._history.note("differed", difference, subject)
+        elif ("matched", subject) in self._objections:
+            self._history.note("matched", "", subject)
 
     def observe(self, report: CallReport) -> None:
         now, tally = self._clock(), self._history.unsaved
@@ -120,20 +133,27 @@ class Monitor:
         self._judge(is_urgent=False)
 
     def snapshot(self, undetected: Sequence[str] = ()) -> dict[str, Any]:
-        """A `MonitorSnapshot` as plain JSON values. `status.merge` adds up the snapshots of all workers."""
+        """This worker's `Evidence` as plain JSON values. `status.merge` adds up that of all workers."""
         self._judge(is_urgent=True)
         settings, history, now = self._settings, self._history, self._clock()
-        window_start = now - settings.guard.window_seconds
-        snapshot = MonitorSnapshot(
-            taken=now,
+        legacy, modern = (it and self._side(it) for it in (self._legacy, self._modern))
+        tools = [tool for side in (legacy, modern) if side for tool in side.tools]
+        evidence = Evidence(
+            now=now,
             started=history.started,
-            legacy=self._side(self._legacy) if self._legacy else None,
-            modern=self._side(self._modern) if self._modern else None,
+            legacy=legacy,
+            modern=modern,
             undetected=list(undetected),
+            unserved=settings.unserved,
+            takes_sessions=bool(self.takes_sessions),
             share=self.share,
-            is_lifted=self._is_lifted,
+            is_lifted=any(
+                legacy and name == legacy.name and it.lift for name, it in settings.upstreams.items()
+            ),
             rules=len(settings.rules),
-            guard=settings.guard.model_dump(),
+            ruled={it: self.split.by_tool(name_of(it)) for it in tools} if self.split else {},
+            detours=self.detours,
+            guard_settings=settings.guard.model_dump(),
             tripped=self._trips[0].text if self._trips else None,
             shadow_percent=settings.shadow.percent if settings.shadow else None,
             shadow_tools=list(settings.shadow.tools) if settings.shadow else [],
@@ -142,18 +162,21 @@ class Monitor:
             not_stored=history.not_stored(),
             store_problem=history.store_problem,
             failures=history.failures.counts(now),
-            failed_connections=history.failed_connections.snapshot("", window_start).recent.errors,
+            failed_connections=sum(
+                now - time < settings.guard.window_seconds for time in history.failed_connections
+            ),
         )
-        plain: dict[str, Any] = msgspec.to_builtins(snapshot)
+        plain: dict[str, Any] = msgspec.to_builtins(evidence)
         return plain
 
     def _note_failure(self, report: CallReport, now: float) -> None:
         if report.cause:
-            client = f"{report.client.name} {report.client.version}"
-            self._history.failures.add(report.cause, client, report.tool or report.method, now)
-        if _failed_to_connect(report):
-            sample = Sample("connect", "", now, report.server_seconds, "unreached")
-            self._history.failed_connections.record(sample, self._settings.guard.window_seconds)
+            client, request = f"{report.client.name} {report.client.version}", report.tool or report.method
+            self._history.failures.add(report.cause, client, request, now, report.upstream)
+        # No meter measures an era probe, or a legacy server's handshake.
+        is_relayed_handshake = report.is_relayed and report.method == "initialize"
+        if report.outcome == "failed" and (report.upstream == UNDETECTED or is_relayed_handshake):
+            self._history.failed_connections.append(now)
 
     def _choose(self, client: Client, caller: Caller, has_drawn: bool) -> str | None:
         split, legacy, modern = self.split, self._legacy, self._modern
@@ -166,19 +189,30 @@ class Monitor:
     # Samples.
 
     def _take_samples(self) -> None:
-        window_seconds = self._settings.guard.window_seconds
         for side in filter(None, (self._legacy, self._modern)):
-            samples, record = side.meter.samples, side.meter.health.record
-            if samples and side is self._modern:
-                self._is_check_due |= self._has_errors
-            while samples:
-                sample = samples.popleft()
-                if sample.ending == "ok":
-                    record(sample, window_seconds)
-                elif self._settle_error(sample, side):
-                    record(sample, window_seconds)
+            while side.meter.samples:
+                sample = side.meter.samples.popleft()
+                if sample.ending == "ok" or self._settle_error(sample, side):
+                    side.meter.health.record(sample, self._settings.guard.window_seconds)
                     if side is self._modern:
-                        self._is_check_due, self._is_unreached = True, sample.ending == "unreached"
+                        self._weigh(sample, side)
+
+    def _weigh(self, sample: Sample, modern: NamedMeter) -> None:
+        """Raise or end an objection for a sample of the modern server, and tell the guard of it."""
+        if self._events is not self._history.events:
+            self._follow_events()
+        subject = sample.subject
+        if sample.ending == "ok":
+            self._is_check_due |= self._has_errors
+            for ended in (subject, "") if self._objections else ():
+                if ("succeeded", ended) in self._objections:
+                    self._history.note("succeeded", "", ended)
+            return
+        self._is_check_due, self._is_unreached = True, sample.ending == "unreached"
+        track = modern.meter.health.tracks.get(subject)
+        is_news = self._legacy and is_tool(subject) and ("succeeded", subject) not in self._objections
+        if is_news and track and track.failures_in_a_row(0):
+            self._history.note("failing", sample.error, subject)
 
     def _settle_error(self, sample: Sample, side: NamedMeter) -> bool:
         """Give the sample its final ending and subject. False if it is no evidence."""
@@ -194,7 +228,7 @@ class Monitor:
 
     def _is_offered(self, subject: str) -> bool:
         healths = [side.meter.health for side in (self._legacy, self._modern) if side]
-        if subject.startswith(TOOL) and not any(health.listed for health in healths):
+        if is_tool(subject) and not any(health.listed for health in healths):
             return True
         return subject in ("server/discover", "tools/list") or any(it.offers(subject) for it in healths)
 
@@ -202,14 +236,17 @@ class Monitor:
         """After how long a request counts as hung, by the other server's usual time or else this one's."""
         other = self._legacy if side is self._modern else self._modern
         tracks = (it.meter.health.tracks.get(subject) for it in (other, side) if it)
-        usual = next(filter(None, (track.usual_seconds for track in tracks if track)), 0)
+        usual = next(filter(None, (track.median_seconds() for track in tracks if track)), 0)
         return min(max(FAR_LONGER * usual, LEAST_HANG_SECONDS), self._settings.guard.hang_seconds)
 
     def _side(self, watched: NamedMeter) -> HealthSnapshot:
         now = self._clock()
         side = watched.meter.health.snapshot(watched.name, now - self._settings.guard.window_seconds)
-        waiting = (it for it in watched.meter.open if not it.is_mirrored)
-        side.overdue = sum(now - it.began > self._hang_seconds(it.subject, watched) for it in waiting)
+        for it in watched.meter.open:
+            # A tool that has succeeded after so long before is slow, and not overdue.
+            times = (each.seconds for each in side.track(it.subject).last if each.ending == "ok")
+            if now - it.began > max(self._hang_seconds(it.subject, watched), 2 * max(times, default=0)):
+                side.overdue.append(it.subject)
         return side
 
     # The guard.
@@ -224,6 +261,7 @@ class Monitor:
     def _follow_events(self) -> None:
         """A trip here or on another replica holds until a reload anywhere, or a start with other routing."""
         self._events = self._history.events
+        self._objections = objections(self._events)
         reload = None
         found: list[MigrationEvent] = []
         for event in self._events:
@@ -235,21 +273,16 @@ class Monitor:
             # The errors that came before a reload must not trip the guard again.
             self._last_reload, self._mark = reload, self._modern.meter.health.mark()
         trips = [event for event in found if event.kind == "trip"]
-        for trip in trips if self._legacy and self._modern else ():
-            if trip not in self._trips:
-                what = "Its calls" if trip.subject.startswith(TOOL) else "All calls"
+        for trip in trips:
+            if trip not in self._trips and self._legacy and self._modern:
+                what = "Its calls" if is_tool(trip.subject) else "All calls"
                 log.error(
                     "GUARD TRIPPED for upstream %s: %s. %s go to %s until the settings are reloaded",
-                    *(
-                        self._modern and self._modern.name,
-                        trip.text,
-                        what,
-                        self._legacy and self._legacy.name,
-                    ),
+                    *(self._modern.name, trip.text, what, self._legacy.name),
                 )
         last_words = {it.subject: it.kind for it in found if it.kind in ("needs_session", "ported")}
         detours = Detours(
-            any(not trip.subject.startswith(TOOL) for trip in trips),
+            any(not is_tool(trip.subject) for trip in trips),
             _tools(trip.subject for trip in trips),
             _tools(subject for subject, kind in last_words.items() if kind == "needs_session"),
         )
@@ -273,20 +306,19 @@ class Monitor:
             period = "after a reload" if is_cut_short else f"within {duration(guard.window_seconds)}"
             subject = "" if self._is_unreached else concern.subject  # Then no tool is to blame.
             self._history.note("trip", concern.words(period), subject, self._routing)
+            for each, outcomes in candidate.recent.subjects.items():
+                if not subject and outcomes.errors and is_tool(each):
+                    self._history.note("failing", outcomes.commonest_error, each)
             self._follow_events()
 
 
 def _tools(subjects: Iterable[str]) -> frozenset[str]:
-    return frozenset(subject.removeprefix(TOOL) for subject in subjects if subject.startswith(TOOL))
-
-
-def _failed_to_connect(report: CallReport) -> bool:
-    """Whether the call failed in an era probe or in a legacy server's handshake, which no meter measures."""
-    is_relayed_handshake = report.is_relayed and report.method == "initialize"
-    return report.outcome == "failed" and (report.upstream == UNDETECTED or is_relayed_handshake)
+    return frozenset(name_of(subject) for subject in subjects if is_tool(subject))
 
 
 def _routing_digest(settings: Settings) -> str:
+    """Stored trips hold this digest, so a key that routes nothing must stay out of it."""
     upstreams = sorted((name, it.url, it.command, it.weight) for name, it in settings.upstreams.items())
-    routing = upstreams, [rule.model_dump() for rule in settings.rules], settings.guard.model_dump()
+    rules = [rule.model_dump(exclude={"tool"} if rule.tool is None else None) for rule in settings.rules]
+    routing = upstreams, rules, settings.guard.model_dump(exclude={"slower_percent"})
     return sha256(msgspec.json.encode(routing, enc_hook=str)).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""The admin routes: the status as JSON, and as pages with no script and nothing to fetch."""
+"""The admin routes: the status and the verdict as JSON, and pages with no script and nothing to fetch."""
 
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
@@ -6,8 +6,8 @@ from typing import Any
 
 from aiohttp import web
 
+from gateway.migration.counts import LANES
 from gateway.migration.status import merge, merge_mounts
-from gateway.migration.traffic import LANES
 from gateway.migration.wording import ago, counted, duration
 from gateway.pages import HEADERS, render
 
@@ -36,25 +36,33 @@ def status_routes(collect: Collect) -> list[web.RouteDef]:
     async def as_page(request: web.Request) -> web.Response:
         workers = await collect()
         has_mounts = any(workers[0])
-        mount = request.query.get("mount", None if has_mounts else "")
-        if mount is None:
-            return _list_of_mounts(merge_mounts(workers))
-        if not (snapshots := [worker[mount] for worker in workers if mount in worker]):
-            raise web.HTTPNotFound(text="No mount has that name\n", headers=HEADERS)
-        view = {
-            "mount": mount,
-            "has_mounts": has_mounts,
-            "rows": None if "all" in request.query else SHOWN_ROWS,
-        }
-        return render("migration/status.html", **merge(snapshots), **view, **_HELPERS)
+        view = {"rows": None if "all" in request.query else SHOWN_ROWS, **_HELPERS}
+        if has_mounts and "mount" not in request.query:
+            return render("migration/mounts.html", **_every_mount(merge_mounts(workers)), **view)
+        mount = request.query.get("mount", "")
+        view |= {"mount": mount, "has_mounts": has_mounts}
+        return render("migration/status.html", **_status_of(mount, workers), **view)
 
-    return [web.get("/", as_page), web.get("/status", as_json)]
+    async def as_verdict(request: web.Request) -> web.Response:
+        verdict = _status_of(request.query.get("mount", ""), await collect())["raise_weight"]
+        status = 200 if verdict["answer"] in ("yes", "done") else 412
+        return web.json_response(verdict, status=status, headers=HEADERS)
+
+    verdicts = web.get("/verdict", as_verdict), web.post("/verdict", as_verdict)
+    return [web.get("/", as_page), web.get("/status", as_json), *verdicts]
 
 
-def _list_of_mounts(status: dict[str, Any]) -> web.Response:
+def _status_of(mount: str, workers: list[dict[str, dict[str, Any]]]) -> dict[str, Any]:
+    if not (snapshots := [worker[mount] for worker in workers if mount in worker]):
+        raise web.HTTPNotFound(text="No mount has that name\n", headers=HEADERS)
+    return merge(snapshots)
+
+
+def _every_mount(status: dict[str, Any]) -> dict[str, Any]:
     """`/mcp` gets a row only if it is served, but its failures include all requests for unknown paths."""
     every = {"": status, **status["mounts"]}
-    served = every if status["upstreams"] or status["undetected"] else status["mounts"]
     failures = [it | {"mount": name} for name, mount in every.items() for it in mount["failures"]]
-    newest = sorted(failures, key=lambda it: -it["last_seen"])[:SHOWN_ROWS]
-    return render("migration/mounts.html", mounts=served, failures=newest, **_HELPERS)
+    return status | {
+        "mounts": every if status["upstreams"] or status["undetected"] else status["mounts"],
+        "failures": sorted(failures, key=lambda it: -it["last_seen"]),
+    }

@@ -119,6 +119,11 @@ class Router:
             return decide(facts._replace(only_on=other))
         return usual
 
+    async def modern_side_lacks(self, request: Request) -> bool:
+        """Whether the modern side's list is known, and does not have what the request names."""
+        method, name = _named_in(request)
+        return bool(method) and await self._has("modern", method, name, request) is False
+
     def note_legacy_response(self, tool: str | None, response: Response) -> None:
         if tool in self._monitor.detours.needing_session and _fails_with(_IS_PORTED, response):
             self._monitor.note_needs_session(tool, False)

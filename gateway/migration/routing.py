@@ -3,7 +3,7 @@
 import random
 from fnmatch import fnmatchcase
 from hashlib import blake2b
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gateway.settings.models import Rule, Settings
 from gateway.telemetry.report import Client
@@ -65,6 +65,13 @@ def decide(call: Facts) -> Decision:
     return Decision(call.home, "by weight")
 
 
+def whereabouts(tool: Facts) -> tuple[Era | Literal["both", "hidden"], str]:
+    """Where a tool runs for callers whom no rule singles out, whatever their `home`, and why."""
+    homes: list[Era] = ["modern"] if tool.share == 1 else ["legacy", "modern"]
+    first, *others = (decide(tool._replace(home=home)) for home in homes)
+    return "both" if others and others[0].side != first.side else first.side or "hidden", first.why
+
+
 class Split:
     """The rules and weights of a mount that has both sides."""
 
@@ -81,6 +88,10 @@ class Split:
             if _fits(tool, rule.tool) and _matches(rule, client, caller):
                 return era
         return None
+
+    def by_tool(self, tool: str) -> Era | None:
+        """By the rules that single out no caller."""
+        return self.by_rule(Client("", "", "modern", "", ""), Caller(), tool)
 
     def may_rule_modern(self, client: Client, caller: Caller) -> bool:
         return any(era == "modern" and _matches(rule, client, caller) for rule, era in self._rules)

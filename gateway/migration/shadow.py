@@ -3,19 +3,22 @@
 import asyncio
 import random
 import re
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from gateway.background import BackgroundTasks
 from gateway.compare import paths
 from gateway.compare.diff import Difference, Level, differences
-from gateway.migration.findings import Mismatch, ShadowFindings, count_mismatch
-from gateway.migration.health import TOOL
+from gateway.migration.health import subject_of
 from gateway.migration.meter import MirroredRequest
 from gateway.migration.wording import clip, error_in
 from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION, result_type
-from gateway.protocol.errors import RpcError
+from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, field
 from gateway.settings.models import CannotRun, Settings, ShadowSettings
 from gateway.telemetry.report import outcome_of
@@ -25,13 +28,18 @@ READS = frozenset({*LIST_KEYS, "resources/read", "prompts/get"})
 COMPARED_BYTES = 1 << 20
 """Comparing holds up the event loop, and so every caller: larger results are left out."""
 PATH_CHARACTERS = 160
+PLACES = 200
 REPEATS = 3
 """How often the legacy server may be asked again. Two answers can agree by chance."""
 KNOWN_NOISE = 3
 """After a path has been noise this many times, it counts as one whose value usually varies."""
 
+NOT_LISTED = "the modern server does not offer it"
+
 AskAgain = Callable[[], Awaitable[Response]]
 """Sends the read to the legacy server once more."""
+Obstacle = Callable[[], Awaitable[str | None]]
+"""Finds out why the modern server should not get the read, if there is a reason."""
 
 _INDEX = re.compile(r"\[\d+\]")
 _REFUSALS = ("tool_error", "refused")
@@ -55,6 +63,63 @@ def check_shadow(settings: Settings) -> None:
             paths.parse(pattern)
     except ValueError as problem:
         raise CannotRun(f"shadow.ignore: {problem}") from None
+
+
+class Mismatch(Struct, gc=False):
+    """Where answers differed, and how often. The values are users' data, so they are not kept."""
+
+    method: str
+    name: str
+    """The tool, the prompt or the resource's URI."""
+    path: str
+    kind: str
+    count: int = 0
+    description: str = ""
+
+    @property
+    def key(self) -> str:
+        return f"{self.method} {self.name} {self.path} {self.kind}"
+
+    @property
+    def words(self) -> str:
+        place = "" if self.path in ("$", "") else f" at {self.path}"
+        return f"{self.name or self.method} {self.description}{place}"
+
+
+class ShadowFindings(Struct, gc=False):
+    """How the reads that were mirrored since the last reload compared."""
+
+    matched: int = 0
+    mismatched: int = 0
+    skipped: dict[str, int] = {}
+    """By the reason."""
+    mismatches: dict[str, Mismatch] = {}
+    noise: dict[str, Mismatch] = {}
+    """Differences that were set aside, because the legacy server's own answers differ there."""
+    proven: dict[str, int] = {}
+    """By subject, the matches in which both servers succeeded."""
+
+    def skip(self, reason: str) -> None:
+        self.skipped[reason] = self.skipped.get(reason, 0) + 1
+
+    def absorb(self, other: "ShadowFindings") -> None:
+        self.matched += other.matched
+        self.mismatched += other.mismatched
+        self.skipped = dict(Counter(self.skipped) + Counter(other.skipped))
+        self.proven = dict(Counter(self.proven) + Counter(other.proven))
+        for ours, theirs in ((self.mismatches, other.mismatches), (self.noise, other.noise)):
+            for each in theirs.values():
+                count_mismatch(ours, each)
+
+
+def count_mismatch(table: dict[str, Mismatch], found: Mismatch) -> None:
+    if found.key not in table and len(table) >= PLACES:
+        found = Mismatch("(others)", "", "", "", found.count, "differs in other places")
+    table.setdefault(found.key, replace(found, count=0)).count += found.count
+
+
+def commonest_first(table: dict[str, Mismatch]) -> list[Mismatch]:
+    return sorted(table.values(), key=lambda it: -it.count)
 
 
 class _Read(NamedTuple):
@@ -92,8 +157,11 @@ class Shadow:
         settings: ShadowSettings,
         candidate: Upstream,
         findings: ShadowFindings,
+        compared: Callable[[str, str | None], None],
         level: Level | None = None,
     ) -> None:
+        """`compared` hears each read's subject and how it differed, or None if it matched."""
+        self._compared = compared
         self._level = level
         self._settings = settings
         self._candidate = candidate
@@ -113,60 +181,68 @@ class Shadow:
             return False
         return random.random() * 100 < self._settings.percent
 
-    def mirror(self, request: Request, control: Response, version: str, ask_again: AskAgain) -> None:
+    def mirror(
+        self, request: Request, control: Response, version: str, ask_again: AskAgain, obstacle: Obstacle
+    ) -> None:
         """Mirror in the background a request that `picks` chose. `control` was its answer in `version`."""
-        too_large = max(_size(request.params), _size(control.result)) > COMPARED_BYTES
-        if too_large or len(self._running) >= self._settings.in_flight:
-            self._findings.skipped += 1
-            return
-        mirrored = MirroredRequest(request.method, request.params, request.meta, request.caller, fresh=True)
-        self._running.spawn(self._repeat(_Read(mirrored, control, version, ask_again)))
+        if max(_size(request.params), _size(control.result)) > COMPARED_BYTES:
+            self._findings.skip("the request or its answer is over 1 MiB")
+        elif len(self._running) >= self._settings.in_flight:
+            self._findings.skip("shadow.in_flight reads were running")
+        else:
+            again = MirroredRequest(request.method, request.params, request.meta, request.caller, fresh=True)
+            self._running.spawn(self._repeat(_Read(again, control, version, ask_again), obstacle))
 
     def stop(self) -> None:
         self._running.cancel()
 
-    async def _repeat(self, read: _Read) -> None:
-        found: list[Mismatch] | None
+    async def _repeat(self, read: _Read, obstacle: Obstacle) -> None:
+        findings, request = self._findings, read.request
         try:
             async with asyncio.timeout(self._settings.seconds):
-                answer = await self._candidate.send(read.request, ignore)
-            found = await self._compare(read, answer)
+                answer = await obstacle() or await self._candidate.send(request, ignore)
+            found = answer if isinstance(answer, str) else await self._compare(read, answer)
         except TimeoutError:
             found = [read.mismatch("$", "slower than shadow.seconds", "gets no answer within shadow.seconds")]
         except UpstreamFault as fault:
             kind = f"HTTP {fault.status}" if fault.status else "no answer"
-            found = [read.mismatch("$", kind, f"fails with “{fault}”")]
+            found = [read.mismatch("$", kind, f"fails with “{fault.cause.words}”")]
         except RpcError:
             found = [read.mismatch("$", "malformed", "gets a malformed answer")]
-        findings, request = self._findings, read.request
-        if found is None:
-            findings.skipped += 1
+        is_tool = request.method == "tools/call"
+        subject = subject_of(_text(request.params, "name") or "") if is_tool else request.method
+        if isinstance(found, str):
+            findings.skip(found)
         elif found:
             findings.mismatched += 1
             _add_once(findings.mismatches, found)
+            self._compared(subject, found[0].words)
         else:
             findings.matched += 1
             if outcome_of(read.control) == "ok":
-                is_tool = request.method == "tools/call"
-                subject = clip(f"{TOOL}{_text(request.params, 'name')}") if is_tool else request.method
                 findings.proven[subject] = findings.proven.get(subject, 0) + 1
+                self._compared(subject, None)
 
-    async def _compare(self, read: _Read, answer: Response) -> list[Mismatch] | None:
-        """How the modern server's answer differs. None if the read is no evidence for or against it."""
+    async def _compare(self, read: _Read, answer: Response) -> list[Mismatch] | str:
+        """How the modern server's answer differs, or why the read is no evidence for or against it."""
         if answer.result is not None and result_type(answer.result) != "complete":
-            return None  # It needs input, and nobody is asked a second time.
+            return "the modern server asked for input"
         if _size(answer.result) > 2 * COMPARED_BYTES:
             return [read.mismatch("$", "much larger", "gets a much larger answer")]
+        if read.request.method in LIST_KEYS and answer.error and answer.error.code == METHOD_NOT_FOUND:
+            return NOT_LISTED
         if not (found := self._differences(read, read.control, answer)):
             return []
         if outcome_of(read.control) in _REFUSALS and outcome_of(answer) in _REFUSALS:
-            return None  # The caller's own mistake, which each SDK words in its own way.
+            return "both servers refused it, each in its own words"
         real, was_asked = await self._without_noise(read, answer, found)
         _add_once(self._findings.noise, [read.mismatch_at(it, answer) for it in found if it not in real])
         mismatches = [read.mismatch_at(it, answer) for it in real]
         # A number that usually varies can repeat by chance. A text may hold a real change beside its noise.
         may_be_chance = not was_asked or not any(isinstance(it.b, str) for it in real)
-        return None if real and may_be_chance and all(map(self._usually_varies, mismatches)) else mismatches
+        if real and may_be_chance and all(map(self._usually_varies, mismatches)):
+            return "it differed only where answers usually vary"
+        return mismatches
 
     async def _without_noise(
         self, read: _Read, answer: Response, found: list[Difference]
@@ -206,7 +282,13 @@ class Shadow:
         found = differences(
             read.request.method, control, answer, self._settings.ignore, versions, level=self._level
         )
-        return [each for each in found if not each.expected]
+        # What only one side lists is routed there, so a port that is half done has no wrong list.
+        is_list = read.request.method in LIST_KEYS
+        return [it for it in found if not (it.expected or (is_list and _is_whole_entry(it)))]
+
+
+def _is_whole_entry(difference: Difference) -> bool:
+    return difference.kind in ("missing", "added") and len(paths.parse(difference.path)) == 2
 
 
 def _add_once(table: dict[str, Mismatch], found: list[Mismatch]) -> None:

@@ -2,45 +2,21 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from operator import or_
+from typing import Any, get_args
 
 import msgspec
-from msgspec import Struct
 
-from gateway.migration.census import CensusRow
-from gateway.migration.failures import FailureCount, RecentFailures
-from gateway.migration.findings import ShadowFindings, commonest_first
-from gateway.migration.health import HealthSnapshot, Outcomes, name_of
-from gateway.migration.history import EVENT_SECONDS, RELOADS, HistoryRecord, HistoryTally, MigrationEvent
-from gateway.migration.traffic import LANES
-from gateway.migration.verdicts import MigrationFacts, may_raise_weight, may_retire_adapter
-from gateway.settings.models import Guard
+from gateway.migration.counts import LANES, CensusRow, FailureCount, RecentFailures
+from gateway.migration.health import WEEK, HealthSnapshot, Outcomes, name_of
+from gateway.migration.history import RELOADS, EvidenceKind, HistoryTally, MigrationEvent
+from gateway.migration.routing import Detours
+from gateway.migration.shadow import commonest_first
+from gateway.migration.verdicts import Evidence, may_raise_weight, may_retire_adapter
+from gateway.telemetry.causes import ADVICE
 
 ECHO_SECONDS = 10
 """Equal events within this time are shown as one, since every worker and replica notes the same reload."""
-
-
-class MonitorSnapshot(Struct):
-    """All that one worker knows of one mount."""
-
-    taken: float
-    started: float
-    legacy: HealthSnapshot | None
-    modern: HealthSnapshot | None
-    undetected: list[str]
-    share: float
-    is_lifted: bool
-    rules: int
-    guard: dict[str, Any]
-    tripped: str | None
-    shadow_percent: float | None
-    shadow_tools: list[str]
-    findings: ShadowFindings
-    stored: HistoryRecord | None
-    not_stored: list[HistoryRecord]
-    store_problem: str | None
-    failures: list[FailureCount]
-    failed_connections: int
 
 
 def merge_mounts(workers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -51,65 +27,79 @@ def merge_mounts(workers: list[dict[str, Any]]) -> dict[str, Any]:
 
 def merge(snapshots: Iterable[dict[str, Any]]) -> dict[str, Any]:
     """One mount's status. Its settings are the first worker's, since workers differ only during a reload."""
-    parts = msgspec.convert(list(snapshots), list[MonitorSnapshot])
-    first, now = parts[0], max(part.taken for part in parts)
+    it, *others = parts = msgspec.convert(list(snapshots), list[Evidence])
+    it.now = now = max(part.now for part in parts)
+    starts, trips = [part.started for part in parts], [part.tripped for part in parts if part.tripped]
     stored = max((part.stored for part in parts if part.stored), key=lambda it: it.until, default=None)
     tally = HistoryTally([*filter(None, [stored]), *(record for part in parts for record in part.not_stored)])
-    trips = [part.tripped for part in parts if part.tripped]
-    findings = ShadowFindings()
-    for part in parts:
-        findings.absorb(part.findings)
-    facts = MigrationFacts(
-        now=now,
-        # Without a store, a restarted worker has forgotten what it saw.
-        started=stored.since if stored else max(part.started for part in parts),
-        legacy=_side(part.legacy for part in parts),
-        modern=_side(part.modern for part in parts),
-        undetected=sorted({name for part in parts for name in part.undetected}),
-        share=first.share,
-        is_lifted=first.is_lifted,
-        guard=Guard(**first.guard),
-        is_mirroring=bool(first.shadow_percent),
-        shadow_tools=first.shadow_tools,
-        tripped=trips[0] if trips else None,
-        findings=findings,
-        census=tally.census.rows(),
-        events=[event for event in tally.events if now - event.time < EVENT_SECONDS],
-        store_problem=next((part.store_problem for part in parts if part.store_problem), None),
-    )
-    sides = [("legacy", facts.legacy, 1 - first.share), ("modern", facts.modern, first.share)]
+    # Without a store, a restarted worker has forgotten what it saw.
+    it.started = stored.since if stored else max(starts)
+    it.census, it.events = tally.census.rows(), [event for event in tally.events if now - event.time < WEEK]
+    for other in others:
+        _absorb(it, other)
+    failures = RecentFailures(each for part in parts for each in part.failures).counts(now)
     return {
         "time": round(now),
-        "started": round(facts.started),
+        "started": round(it.started),
         "workers": len(parts),
         "is_stored": stored is not None,
-        "store_problem": facts.store_problem,
-        "raise_weight": may_raise_weight(facts)._asdict(),
-        "retire_adapter": may_retire_adapter(facts)._asdict(),
-        "upstreams": [_upstream(era, side, share) for era, side, share in sides if side],
+        "store_problem": it.store_problem,
+        "problem": _problem(it, failures),
+        "raise_weight": may_raise_weight(it),
+        "retire_adapter": may_retire_adapter(it),
+        "upstreams": [
+            _upstream(era, side, it.share if era == "modern" else 1 - it.share)
+            for era, side in it.sides.items()
+        ],
         "failed_connections": sum(part.failed_connections for part in parts),
-        "tools": _tools(facts),
-        "undetected": facts.undetected,
-        "is_lifted": first.is_lifted,
-        "rules": first.rules,
-        "guard": {**first.guard, "tripped": facts.tripped, "tripped_workers": len(trips)},
-        "shadow": None if first.shadow_percent is None else _shadow(first.shadow_percent, facts),
-        "events": _events(facts.events),
-        "refused_reload": _refused_reload(facts.events, min(part.started for part in parts)),
+        "tools": _tools(it),
+        "undetected": it.undetected,
+        "unserved": it.unserved,
+        "is_lifted": it.is_lifted,
+        "rules": it.rules,
+        "guard": {**it.guard_settings, "tripped": it.tripped, "tripped_workers": len(trips)},
+        "shadow": None if it.shadow_percent is None else _shadow(it),
+        "events": _events([event for event in it.events if event.kind not in get_args(EvidenceKind)]),
+        "refused_reload": _refused_reload(it.events, min(starts)),
         "traffic": {
             scale: [dict(zip(("start", *LANES), period, strict=True)) for period in series.periods(now)]
             for scale, series in tally.traffic.items()
         },
-        "census": _census(facts.census),
-        "failures": RecentFailures(it for part in parts for it in part.failures).status(now),
+        "census": _census(it.census),
+        "failures": [_failure(each) for each in failures],
     }
 
 
-def _side(each: Iterable[HealthSnapshot | None]) -> HealthSnapshot | None:
-    known = [side for side in each if side]
-    for other in known[1:]:
-        known[0].absorb(other)
-    return known[0] if known else None
+def _absorb(it: Evidence, other: Evidence) -> None:
+    for era, side in other.sides.items():
+        if era in it.sides:
+            it.sides[era].absorb(side)
+    it.findings.absorb(other.findings)
+    it.undetected = sorted({*it.undetected, *other.undetected})
+    it.ruled |= other.ruled
+    it.detours = Detours(*map(or_, it.detours, other.detours))
+    it.tripped, it.store_problem = it.tripped or other.tripped, it.store_problem or other.store_problem
+
+
+def _problem(it: Evidence, failures: list[FailureCount]) -> str | None:
+    """Why one of the mount's servers does not work. A server that is not probed shows it to its clients."""
+    for side in it.sides.values():
+        if side.probe.problem:
+            return f"{side.name}: {side.probe.problem}"
+    is_served = any(side.probe.ended or side.recent.calls > side.recent.errors for side in it.sides.values())
+    if (it.undetected or it.failed_connections) and not is_served and failures:
+        return failures[0].cause.words
+    return None
+
+
+def _failure(it: FailureCount) -> dict[str, Any]:
+    advice = ADVICE[it.cause.remedy]
+    return msgspec.structs.asdict(it) | {
+        "cause": it.cause.words,
+        "last_seen": round(it.last_seen),
+        "advice": advice.words,
+        "page": f"docs/troubleshooting.md#{advice.section}",
+    }
 
 
 def _upstream(era: str, side: HealthSnapshot, share: float) -> dict[str, Any]:
@@ -127,33 +117,48 @@ def _upstream(era: str, side: HealthSnapshot, share: float) -> dict[str, Any]:
     }
 
 
-def _tools(facts: MigrationFacts) -> list[dict[str, Any]]:
-    def recent(side: HealthSnapshot | None, tool: str) -> dict[str, Any]:
-        it = side.recent.subjects.get(tool, Outcomes()) if side else Outcomes()
-        return {"calls": it.calls, "errors": it.errors, "commonest_error": it.commonest_error or None}
+def _tools(it: Evidence) -> list[dict[str, Any]]:
+    """A row for each tool, the busiest first."""
 
+    def figures(side: HealthSnapshot | None, tool: str) -> dict[str, Any]:
+        recent = (side and side.recent.subjects.get(tool)) or Outcomes()
+        seconds = side.track(tool).median_seconds() if side else None
+        return {
+            "calls": recent.calls,
+            "errors": recent.errors,
+            "commonest_error": recent.commonest_error or None,
+            "p50_ms": seconds and round(1000 * seconds, 1),
+        }
+
+    calls = Counter(
+        {tool: sum(side.track(tool).ever.calls for side in it.sides.values()) for tool in it.tools}
+    )
+    everything = max(calls.total(), 1)
     return [
         {
             "name": name_of(tool),
-            "percent": round(100 * share, 2),
-            "legacy": recent(facts.legacy, tool),
-            "modern": recent(facts.modern, tool),
-            "matched": facts.findings.proven.get(tool, 0),
+            "listed_by": it.tools[tool],
+            **dict(zip(("runs_on", "why"), it.whereabouts(tool), strict=True)),
+            "percent": round(100 * count / everything, 2),
+            "legacy": figures(it.legacy, tool),
+            "modern": figures(it.modern, tool),
+            "matched": it.findings.proven.get(tool, 0),
         }
-        for tool, share in facts.traffic_shares().items()
+        for tool, count in calls.most_common()
     ]
 
 
-def _shadow(percent: float, facts: MigrationFacts) -> dict[str, Any]:
-    findings = facts.findings
+def _shadow(it: Evidence) -> dict[str, Any]:
+    findings = it.findings
     return {
-        "percent": percent,
+        "percent": it.shadow_percent,
         "matched": findings.matched,
         "mismatched": findings.mismatched,
-        "skipped": findings.skipped,
+        "skipped": sum(findings.skipped.values()),
+        "skipped_for": findings.skipped,
         "mismatches": msgspec.to_builtins(commonest_first(findings.mismatches)),
         "noise": msgspec.to_builtins(commonest_first(findings.noise)),
-        "unknown_tools": facts.unknown_shadow_tools,
+        "unknown_tools": it.unknown_shadow_tools,
     }
 
 

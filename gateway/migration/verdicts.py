@@ -1,244 +1,305 @@
-"""The two questions of a migration, each answered with its reason and what to do next."""
+"""The two questions of a migration, each answered from the evidence alone. This does no I/O."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
-from gateway.migration.census import CensusRow
-from gateway.migration.findings import ShadowFindings, commonest_first
-from gateway.migration.guard import LEAST_ERRORS, Concern, callers_own_errors, concerns
-from gateway.migration.health import TOOL, HealthSnapshot, name_of, tools_in
-from gateway.migration.history import MigrationEvent
-from gateway.migration.wording import ago, clip, counted, duration, listing
+from msgspec import Struct
+
+from gateway.migration.counts import CensusRow, FailureCount
+from gateway.migration.guard import concerns
+from gateway.migration.health import FEW, UNKNOWN, WEEK, HealthSnapshot, is_tool, name_of, subject_of
+from gateway.migration.history import HistoryRecord, MigrationEvent, objections
+from gateway.migration.routing import Detours, Facts, whereabouts
+from gateway.migration.shadow import ShadowFindings, commonest_first
+from gateway.migration.wording import ago, counted, duration, listing
 from gateway.settings.models import Guard
+from gateway.upstream.probe import Era
 
-QUIET_SECONDS = 7 * 24 * 3600
-"""A week without a legacy client covers the jobs that run only weekly."""
+FRESH_SECONDS = 15
+"""For this long, an answer to the probe shows that a server is alive."""
+SLOWER_SECONDS = 0.1
 
 _CONTENT_READS = ("resources/read", "prompts/get")
-_TRY_IT = "through [shadow] or a rule"
+_TRY_IT = "Fix it, then have it succeed there: through [shadow] or a rule, if it gets no calls."
 
 
-class Verdict(NamedTuple):
-    """The answer to one question."""
-
-    answer: Literal["yes", "no", "wait", "done"]
-    reason: str
-    next: str
-
-
-class MigrationFacts(NamedTuple):
-    """What the verdicts rest on, added up over all workers."""
+class Evidence(Struct, dict=True):
+    """All that is known of one mount: in one worker, and then added up over all."""
 
     now: float
     started: float
     legacy: HealthSnapshot | None
     modern: HealthSnapshot | None
     undetected: list[str]
+    unserved: dict[str, str]
+    takes_sessions: bool
     share: float
     is_lifted: bool
-    guard: Guard
-    is_mirroring: bool
-    shadow_tools: list[str]
+    rules: int
+    ruled: dict[str, Era | None]
+    detours: Detours
+    guard_settings: dict[str, Any]
     tripped: str | None
+    shadow_percent: float | None
+    shadow_tools: list[str]
     findings: ShadowFindings
-    census: list[CensusRow]
-    events: list[MigrationEvent]
+    stored: HistoryRecord | None
+    not_stored: list[HistoryRecord]
     store_problem: str | None
+    failures: list[FailureCount]
+    failed_connections: int
+    census: list[CensusRow] = []
+    events: list[MigrationEvent] = []
+    """These two are filled in from the records when the workers are added up."""
+
+    @cached_property
+    def guard(self) -> Guard:
+        return Guard(**self.guard_settings)
 
     @property
-    def tools(self) -> set[str]:
-        """The subjects of the tools that either server has listed, or run with success."""
-        sides = list(filter(None, (self.legacy, self.modern)))
-        worked = {name for side in sides for name in tools_in(side.tracks) if side.tracks[name].last_ok}
-        return worked.union(*(side.listed for side in sides))
+    def sides(self) -> dict[Era, HealthSnapshot]:
+        sides: dict[Era, HealthSnapshot | None] = {"legacy": self.legacy, "modern": self.modern}
+        return {era: side for era, side in sides.items() if side}
+
+    @cached_property
+    def tools(self) -> dict[str, list[Era]]:
+        """By each tool's subject, the sides that have it."""
+        having = {era: side.tools for era, side in self.sides.items()}
+        listed = set[str]().union(*having.values())
+        for era, side in self.sides.items():
+            # A tool may be hidden from all who have listed, and still work.
+            worked = {tool for tool, it in side.recent.subjects.items() if it.calls > it.errors}
+            having[era] = having[era] | set(filter(is_tool, worked - listed))
+        every = sorted(set[str]().union(*having.values()))
+        return {tool: [era for era in having if tool in having[era]] for tool in every}
+
+    @cached_property
+    def has_lists(self) -> bool:
+        return all(side.listed is not None for side in self.sides.values())
 
     @property
     def unknown_shadow_tools(self) -> list[str]:
-        tools, has_list = self.tools, any(side and side.listed for side in (self.legacy, self.modern))
-        return [name for name in self.shadow_tools if has_list and clip(TOOL + name) not in tools]
+        return [name for name in self.shadow_tools if not self.exists(subject_of(name))]
 
-    def traffic_shares(self) -> dict[str, float]:
-        """Each tool's part in all tool calls, the busiest first."""
-        sides = list(filter(None, (self.legacy, self.modern)))
-        calls = {
-            tool: sum(side.tracks[tool].ever.calls for side in sides if tool in side.tracks)
-            for tool in sorted(self.tools)
-        }
-        everything = max(sum(calls.values()), 1)
-        return {tool: calls[tool] / everything for tool in sorted(calls, key=lambda tool: -calls[tool])}
+    def exists(self, subject: str) -> bool:
+        """A name that neither side lists never counts."""
+        return subject in self.tools or not self.has_lists if is_tool(subject) else subject != UNKNOWN
 
+    def whereabouts(self, tool: str) -> tuple[str, str]:
+        having, name, detours = self.tools[tool], name_of(tool), self.detours
+        needs_session = name in detours.needing_session
+        if len(self.sides) == 1 and not needs_session:
+            return having[0], "the only upstream"
+        only_on = having[0] if len(having) < len(self.sides) and self.has_lists else None
+        is_tripped = detours.is_all_tripped or name in detours.tripped
+        ruled = self.ruled.get(tool)
+        return whereabouts(Facts("modern", self.share, ruled, is_tripped, needs_session, only_on))
 
-def may_raise_weight(facts: MigrationFacts) -> Verdict:
-    legacy, modern = facts.legacy, facts.modern
-    if facts.undetected:
-        reason = f"The era of {' and '.join(facts.undetected)} is still unknown."
-        return Verdict("no", reason, "See the log, and check that the server is running.")
-    if modern is None:
-        return Verdict("no", "There is no modern upstream yet.", "Add it with weight 0, and with [shadow].")
-    if legacy is None:
-        return Verdict("done", "The modern server is the only upstream.", "Watch the legacy clients leave.")
-    found = concerns(facts.guard, modern, legacy)
-    if objection := _failure(facts, modern, found) or _open_trip(facts, modern):
-        if facts.is_lifted:
-            return objection
-        # Without lifting only a modern client's probe is routed, so no trip or weight moves its calls.
-        unmoved = f"Modern clients still reach it, even at weight 0: lift = true on {legacy.name} moves them."
-        return objection._replace(next=f"{objection.next} {unmoved}")
-    if facts.share == 1 and not (found or facts.findings.mismatched or modern.overdue >= LEAST_ERRORS):
-        return Verdict(
-            "done", "The modern server has all the weight.", "Remove the legacy upstream once it is quiet."
-        )
-    return _mismatch(facts.findings) or _doubt(facts, modern, found) or _by_evidence(facts, modern)
+    def standing(self, *kinds: str) -> list[MigrationEvent]:
+        return [it for it in objections(self.events).values() if it.kind in kinds and self.exists(it.subject)]
 
 
-def _failure(facts: MigrationFacts, modern: HealthSnapshot, found: list[Concern]) -> Verdict | None:
-    if facts.tripped:
-        whom = "" if facts.is_lifted else " for new sessions"
-        reason = f"The guard has shut off the modern server{whom}: {facts.tripped}."
-        return Verdict("no", reason, "Fix the server or set its weight to 0. A reload clears the trip.")
-    fix = "Set its weight to 0, and fix it." if facts.share else f"Fix it, then try it {_TRY_IT}."
-    if found and found[0].grade == "worse":
-        others = [name_of(it.subject) for it in found[1:] if it.subject and it.grade == "worse"]
-        also = f" Also failing: {listing(others)}." if others else ""
-        return Verdict("no", f"On the modern server, {found[0].words()}.{also}", f"{fix} {_linger(facts)}")
-    if modern.failed_in_a_row >= LEAST_ERRORS:
-        failed = f"The modern server's last {modern.failed_in_a_row:,} requests failed"
-        return Verdict("no", f"{failed}, the latest with “{modern.last_failure}”.", fix)
-    return None
+class Finding(NamedTuple):
+    """How one condition stands. It is met if there is nothing to do next."""
+
+    text: str
+    next: str = ""
+    is_certain: bool = False
+    """Statistics or a comparison show a fault, so waiting will not help."""
 
 
-def _linger(facts: MigrationFacts) -> str:
-    return f"These errors count for {duration(facts.guard.window_seconds)}, even after a fix in place."
-
-
-def _open_trip(facts: MigrationFacts, modern: HealthSnapshot) -> Verdict | None:
-    """A reload clears a trip, but only a later success shows that its cause is gone."""
-    trip = next((event for event in reversed(facts.events) if event.kind == "trip"), None)
-    if trip is None:
-        return None
-    is_tool = trip.subject.startswith(TOOL)
-    culprits = {trip.subject} if is_tool else facts.tools or set(modern.tracks)
-    if any(track.last_ok > trip.time for subject, track in modern.tracks.items() if subject in culprits):
-        return None
-    what = name_of(trip.subject) if is_tool else "the modern server"
-    reason = f"The guard tripped {ago(facts.now - trip.time)}: {trip.text}."
-    return Verdict(
-        "no", f"{reason} Nothing since shows that {what} works.", f"Fix it, then try it {_TRY_IT}."
-    )
-
-
-def _mismatch(findings: ShadowFindings) -> Verdict | None:
-    if not findings.mismatched:
-        return None
-    first, mirrored = commonest_first(findings.mismatches)[0], findings.matched + findings.mismatched
-    place = "" if first.path in ("$", "") else f" at {first.path}"
-    reason = (
-        f"{findings.mismatched:,} of {mirrored:,} mirrored reads got a different answer. "
-        f"Most often, {first.name or first.method} {first.description}{place}."
-    )
-    harmless = ", or add a harmless path to shadow.ignore" if place else ""
-    return Verdict("no", reason, f"Fix the modern server{harmless}. Then reload, to count afresh.")
-
-
-def _doubt(facts: MigrationFacts, modern: HealthSnapshot, found: list[Concern]) -> Verdict | None:
-    if modern.overdue >= LEAST_ERRORS:
-        reason = f"{modern.overdue:,} calls are waiting for the modern server, far longer than usual."
-        return Verdict("wait", reason, "Check whether it hangs.")
-    if found:
-        reason = f"On the modern server, {found[0].words()}."
-        if found[0].grade == "one caller":
-            reason += " One caller had all those errors, so they may be its own mistakes."
-            return Verdict("wait", reason, f"Have another caller try {name_of(found[0].subject)}.")
-        if found[0].grade == "within margin":
-            margin = f"the guard's margin of {facts.guard.margin_percent:g} points"
-            reason += f" That is too many for chance, though within {margin}."
-            return Verdict("wait", reason, f"Look into the error. {_linger(facts)}")
-        return Verdict(
-            "wait", f"{reason} That may be chance.", "Look into the error, or wait for more calls."
-        )
-    if unknown := facts.unknown_shadow_tools:
-        reason = f"shadow.tools names {listing(unknown)}, which neither server lists."
-        return Verdict("wait", reason, "Correct shadow.tools, and reload.")
-    return None
-
-
-def _by_evidence(facts: MigrationFacts, modern: HealthSnapshot) -> Verdict:
-    """The verdict by how many tool calls succeeded. Without tools, reads of resources and prompts count."""
-    counting, enough, window = facts.tools, facts.guard.calls, duration(facts.guard.window_seconds)
-    noun, counting = ("tool calls", counting) if counting else ("reads", set(_CONTENT_READS))
-    recent = modern.recent.subjects
-    answered = {it: recent[it].calls - recent[it].errors for it in counting if it in recent}
-    matched = {it: times for it, times in facts.findings.proven.items() if it in counting}
-    had = sum(answered.values()) + (0 if facts.share else sum(matched.values()))
-    if had < enough and facts.share:
-        reason = f"The modern server has answered {had} of the {enough} {noun} needed within {window}."
-        return Verdict("wait", reason, "Wait, or on a quiet deployment lengthen guard.window_seconds.")
-    if had < enough:
-        reason = f"{had} of the {enough} {noun} needed have succeeded on the modern server."
-        if not facts.is_mirroring:
-            return Verdict("wait", f"{reason} Nothing is mirrored.", "Add [shadow], or give it a rule.")
-        if facts.tools and not facts.shadow_tools:
-            return Verdict("wait", f"{reason} No tool is mirrored.", "Name read-only tools in shadow.tools.")
-        return Verdict("wait", reason, "Wait for more calls to be mirrored.")
-    silence = facts.now - max((track.last_ok for track in modern.tracks.values()), default=facts.started)
-    if silence > facts.guard.window_seconds:
-        reason = f"The modern server last answered {ago(silence)}."
-        return Verdict("wait", reason, "Make a call that is mirrored, to show that it still runs.")
-    step = "Raise the weight by a step" if facts.share else "Give it a small weight"
-    return Verdict("yes", _grounds(facts, modern, answered, matched), f"{step}, reload, and look again.")
-
-
-def _grounds(
-    facts: MigrationFacts, modern: HealthSnapshot, answered: dict[str, int], matched: dict[str, int]
-) -> str:
-    """The reason for a yes: which tools have worked on the modern server, and which are unproven."""
-
-    def names(counts: dict[str, int]) -> str:
-        return listing([name_of(it) for it in sorted(counts, key=lambda it: (-counts[it], it)) if counts[it]])
-
-    parts = []
-    if calls := sum(answered.values()):
-        parts.append(f"{names(answered)} answered {counted(calls, 'call')}, with errors within the margin")
-    if matches := sum(matched.values()):
-        parts.append(f"{names(matched)} matched {counted(matches, 'time')}")
+def may_raise_weight(it: Evidence) -> dict[str, Any]:
+    """Not yet, unless every condition is met."""
+    modern, legacy = it.modern, it.legacy
+    if modern is None or it.undetected:
+        found = {"answers": _is_known(it)}
     else:
-        parts.append("no answer was compared with the legacy server's")
-    shares = facts.traffic_shares()
-    unproven = [it for it in shares if not (answered.get(it) or matched.get(it))]
-    earlier = [it for it in unproven if it in modern.tracks and modern.tracks[it].last_ok]
+        found = {"answers": _answers(it, modern), "tools_work": _tools_work(it, modern)}
+        found["none_overdue"] = _none_overdue(modern)
+        if legacy:
+            found["guard"] = _guard(it, modern)
+            found["reads_match"] = _reads_match(it)
+            found["error_rates"] = _error_rates(it, modern, legacy)
+            found["speed"] = _speed(it, modern, legacy)
+        if it.share == 1:
+            found["nothing_left"] = _nothing_left(it, modern)
+        else:
+            found["enough_calls"] = _enough_calls(it, modern)
+    lines = [{"name": name, "met": not f.next, "text": f.text, "next": f.next} for name, f in found.items()]
+    if unmet := sorted((f for f in found.values() if f.next), key=lambda f: not f.is_certain):
+        verdict = _verdict("no" if unmet[0].is_certain else "wait", unmet[0].text, unmet[0].next)
+    elif it.share < 1:
+        step = "Move another tool with a rule, or raise the weight by a step. Then reload, and look again."
+        verdict = _verdict("yes", found["enough_calls"].text, step)
+    elif legacy:
+        step = "Remove the legacy upstream once it is quiet."
+        verdict = _verdict("done", "The modern server has all the weight, and every tool.", step)
+    else:
+        verdict = _verdict("done", "The modern server is the only upstream.", "Watch legacy clients leave.")
+    return verdict | {"conditions": lines}
 
-    def part_of(tools: list[str]) -> str:
-        share = sum(shares[tool] for tool in tools)
-        part = "under 1%" if 0 < share < 0.01 else f"{share:.0%}"
-        return f"{listing([name_of(it) for it in tools])}, {part} of traffic"
 
-    if earlier:
-        parts.append(f"{part_of(earlier)}, ran earlier, but nothing recent shows a right answer")
-    if untried := [it for it in unproven if it not in earlier]:
-        was = "was" if len(untried) == 1 else "were"
-        fate = "never succeeded" if any(it in modern.tracks for it in untried) else f"{was} never tried"
-        parts.append(f"{part_of(untried)}, {fate}")
-    mistakes = callers_own_errors(modern)
-    aside = f" Set aside as callers' own mistakes: {counted(mistakes, 'error')}." if mistakes else ""
-    return f"On the modern server, {'; '.join(parts)}.{aside}"
+def _verdict(answer: Literal["yes", "no", "wait", "done"], reason: str, step: str) -> dict[str, Any]:
+    return {"answer": answer, "reason": reason, "next": step}
 
 
-def may_retire_adapter(facts: MigrationFacts) -> Verdict:
-    legacy = [row for row in facts.census if row.client.era == "legacy"]
-    recent = [row for row in legacy if facts.now - row.last_seen < QUIET_SECONDS]
-    week = duration(QUIET_SECONDS)
-    if recent:
-        kinds = counted(len({row.client.name for row in recent}), "client")
-        last = ago(facts.now - max(row.last_seen for row in recent))
-        reason = f"{kinds} used it in the last {week}, most recently {last}."
-        return Verdict("no", reason, "Upgrade the clients that the census says need it.")
-    if facts.legacy or facts.undetected:
+def _names(subjects: list[str]) -> str:
+    return listing([name_of(subject) for subject in subjects])
+
+
+def _is_known(it: Evidence) -> Finding:
+    if it.undetected:
+        text = f"The era of {listing(it.undetected)} is still unknown."
+        return Finding(text, "See the log, and check that the server is running.")
+    return Finding("There is no modern upstream yet.", "Add it with weight 0, and with [shadow].")
+
+
+def _answers(it: Evidence, modern: HealthSnapshot) -> Finding:
+    if modern.probe.problem or it.now - modern.probe.ended > FRESH_SECONDS:
+        problem = modern.probe.problem or "It has not been asked"
+        return Finding(f"The modern server fails our probe. {problem}.", "Check that it is running.")
+    return Finding("The modern server answers.")
+
+
+def _failing(it: Evidence, modern: HealthSnapshot) -> Iterator[tuple[str, str]]:
+    """Each subject whose last requests all failed, with the error. Events keep that over a restart."""
+    last_ok = max((track.last_ok for track in modern.tracks.values()), default=0)
+    for event in it.standing("failing"):
+        if modern.track(event.subject).last_ok <= event.time:
+            yield event.subject, event.text
+    for subject, track in modern.tracks.items():
+        # A cached list is seldom fetched again, so any success speaks for what is no tool.
+        since = max(it.now - WEEK, 0 if is_tool(subject) else last_ok)
+        if it.exists(subject) and (failed := track.failures_in_a_row(since)):
+            yield subject, failed[-1].error
+
+
+def _tools_work(it: Evidence, modern: HealthSnapshot) -> Finding:
+    failing = {
+        subject: error
+        for subject, error in _failing(it, modern)
+        if not (it.legacy and it.legacy.track(subject).failures_in_a_row(it.now - it.guard.window_seconds))
+    }
+    if failing:
+        text = f"{_names([*failing])} failed on the modern server, and no call has succeeded since"
+        return Finding(f"{text}: “{next(iter(failing.values()))}”.", _TRY_IT)
+    return Finding(f"No tool has failed its last {FEW} calls there alone.")
+
+
+def _none_overdue(modern: HealthSnapshot) -> Finding:
+    if waiting := modern.overdue:
+        text = f"{counted(len(waiting), 'call')} of {_names(sorted(set(waiting)))}: far longer than usual."
+        return Finding(f"The modern server has not answered {text}", "Check whether it hangs.")
+    return Finding("No call is overdue.")
+
+
+def _guard(it: Evidence, modern: HealthSnapshot) -> Finding:
+    if it.tripped:
+        step = "Fix the server. A reload then ends the trip."
+        return Finding(f"The guard has tripped: {it.tripped}.", step, is_certain=True)
+    for trip in it.standing("trip"):
+        if modern.track(trip.subject).last_ok <= trip.time:
+            since = f"Nothing since shows that {name_of(trip.subject) or 'the modern server'} works."
+            return Finding(f"The guard tripped {ago(it.now - trip.time)}: {trip.text}. {since}", _TRY_IT)
+    return Finding("No trip of the guard stands.")
+
+
+def _reads_match(it: Evidence) -> Finding:
+    findings, fix = it.findings, "Fix the modern server, or add a harmless path to shadow.ignore."
+    if findings.mismatched:
+        text = (
+            f"{findings.mismatched:,} of {findings.matched + findings.mismatched:,} mirrored reads differed."
+        )
+        commonest = commonest_first(findings.mismatches)[0].words
+        return Finding(f"{text} Most often, {commonest}.", f"{fix} Then reload.", is_certain=True)
+    for event in it.standing("differed"):
+        text = (
+            f"A mirrored read differed {ago(it.now - event.time)}, and has not matched since: {event.text}."
+        )
+        return Finding(text, f"{fix} Then have it mirrored again, from the legacy side.")
+    if unknown := it.unknown_shadow_tools:
+        text = f"shadow.tools names {listing(unknown)}, which neither server lists."
+        return Finding(text, "Correct shadow.tools, and reload.")
+    if matches := sum(findings.proven.values()):
+        return Finding(f"{_names(sorted(findings.proven))} matched {counted(matches, 'time')}.")
+    return Finding("No answer has been compared since the last reload, so a wrong one would go unseen.")
+
+
+def _error_rates(it: Evidence, modern: HealthSnapshot, legacy: HealthSnapshot) -> Finding:
+    for concern in concerns(it.guard, modern, legacy, [s for s in modern.tracks if not it.exists(s)]):
+        step = f"Look into the error. It counts for {duration(it.guard.window_seconds)}, even after a fix."
+        return Finding(f"On the modern server, {concern.words()}.", step, concern.grade == "worse")
+    return Finding("Its error rates are within the guard's margin.")
+
+
+def _speed(it: Evidence, modern: HealthSnapshot, legacy: HealthSnapshot) -> Finding:
+    for tool in it.tools:
+        new, old = (side.track(tool).median_seconds(FEW) for side in (modern, legacy))
+        if new is None or old is None or it.now - modern.track(tool).last_ok > WEEK:
+            continue
+        if new - old > max(old * it.guard.slower_percent / 100, SLOWER_SECONDS):
+            text = f"{name_of(tool)} takes {new:.2f} s on the modern server, and {old:.2f} s on the other."
+            return Finding(text, "Speed it up, or raise guard.slower_percent.")
+    return Finding("No tool is clearly slower.")
+
+
+def _enough_calls(it: Evidence, modern: HealthSnapshot) -> Finding:
+    """Handshakes and lists prove nothing. At weight 0, matches count as well as live calls."""
+    recent, proven = modern.recent.subjects, {} if it.share else it.findings.proven
+    good = {
+        subject: proven.get(subject, 0)
+        + (recent[subject].calls - recent[subject].errors if subject in recent else 0)
+        for subject in it.tools or _CONTENT_READS
+    }
+    had, enough = sum(good.values()), it.guard.calls
+    if had >= enough:
+        untried = [tool for tool, having in it.tools.items() if "modern" in having and not good[tool]]
+        rest = f" Nothing recent speaks for {_names(untried)}." if untried else ""
+        busiest = sorted(filter(good.get, good), key=lambda subject: -good[subject])
+        return Finding(f"{counted(had, 'call')} of {_names(busiest)} succeeded on the modern server.{rest}")
+    step = "Wait, or on a quiet deployment lengthen guard.window_seconds."
+    if not (it.share or it.shadow_tools or it.rules):
+        step = "Name read-only tools in shadow.tools, or move a tool with a rule."
+    return Finding(f"{had} of the {enough} calls needed have succeeded on the modern server.", step)
+
+
+def _nothing_left(it: Evidence, modern: HealthSnapshot) -> Finding:
+    if it.legacy and not it.has_lists:
+        return Finding("A server has not listed its tools yet.", "Have a client list them.")
+    left = [tool for tool in it.tools if it.whereabouts(tool)[0] != "modern"]
+    read = it.legacy.recent.subjects if it.legacy else ()
+    if left := left + [each for each in _CONTENT_READS if each in read and not modern.track(each).last_ok]:
+        return Finding(f"The legacy side still serves {_names(left)}.", "Port or move what is left there.")
+    return Finding("No tool is left on the legacy side.")
+
+
+def may_retire_adapter(it: Evidence) -> dict[str, Any]:
+    """A week without a client that needs it covers the jobs that run only weekly."""
+    losses: dict[str, set[str]] = {}
+    for row in it.census:
+        if row.client.era == "legacy" and it.now - row.last_seen < WEEK:
+            # A server of both eras keeps its legacy clients, but not what the gateway did for them.
+            lost = (row.features | {row.client.transport}) - {"http"} if it.takes_sessions else {"the server"}
+            if lost:
+                losses.setdefault(row.client.name or "(unnamed)", set()).update(lost)
+    week = duration(WEEK)
+    if losses and it.takes_sessions:
+        each = listing([f"{name} ({', '.join(sorted(lost))})" for name, lost in losses.items()])
+        reason = f"The server takes legacy sessions itself, but these may lose what they use here: {each}."
+        return _verdict("no", reason, "Try those clients on the server itself, or upgrade them.")
+    if losses:
+        reason = f"{listing([*losses])} used it in the last {week}, and would lose the server."
+        return _verdict("no", reason, "Upgrade the clients that the census says need it.")
+    if it.legacy or it.undetected:
         reason = "The settings still name an upstream that may need it."
-        return Verdict("no", reason, "Finish the migration, and remove the legacy upstream.")
-    if facts.store_problem:
-        reason = f"What other replicas have seen cannot be read. {facts.store_problem}."
-        return Verdict("wait", reason, "Check the store.")
-    if facts.now - facts.started < QUIET_SECONDS:
-        watched = duration(facts.now - facts.started)
-        reason = f"No legacy client so far, but the census covers only {watched} of {week}."
-        return Verdict("wait", reason, "Keep watching. Without a store, a restart begins the count again.")
-    return Verdict("yes", f"No legacy client has called for {week}.", "Point clients at the server itself.")
+        return _verdict("no", reason, "Finish the migration, and remove the legacy upstream.")
+    if it.store_problem:
+        reason = f"What other replicas have seen cannot be read. {it.store_problem}."
+        return _verdict("wait", reason, "Check the store.")
+    if it.now - it.started < WEEK:
+        reason = (
+            f"No client has needed it, but the census covers only {duration(it.now - it.started)} of {week}."
+        )
+        return _verdict("wait", reason, "Keep watching. Without a store, a restart begins the count again.")
+    return _verdict("yes", f"No client has needed it for {week}.", "Point clients at the server itself.")

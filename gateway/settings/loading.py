@@ -309,6 +309,7 @@ def read_served(model: type[Settings], config: Path | None, flags: Table, lift: 
             )
         else:
             raise CannotRun(f"servers.{name}: give url, command or upstreams")
+    settings.unserved.update(served.failed)
     upstreams = settings.upstreams
     if lift:
         upstreams = _lifted(upstreams)

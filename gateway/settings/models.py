@@ -268,6 +268,7 @@ class Guard(Section):
     calls: PositiveInt = 50
     window_seconds: PositiveFloat = 300
     hang_seconds: PositiveFloat = 20
+    slower_percent: PositiveFloat = 100
 
 
 class ToolFilter(Section):
@@ -469,6 +470,7 @@ class Settings(Section):
 
     mount_model: ClassVar[type[MountSettings]] = MountSettings
     _principals: tuple[str, ...] | None = None
+    _unserved: dict[str, str] = {}
     _secrets: Secrets = PrivateAttr(default_factory=lambda: SECRETS)
     """They travel with the settings to a worker, which has read no servers file and no earlier settings."""
 
@@ -476,6 +478,11 @@ class Settings(Section):
     def principals(self) -> tuple[str, ...] | None:
         """In the settings of one mount, patterns for who may use it. None: all whom `[auth]` lets in."""
         return self._principals
+
+    @property
+    def unserved(self) -> dict[str, str]:
+        """By name, why each broken entry of `servers_file` is not served."""
+        return self._unserved
 
     @property
     def client_listeners(self) -> dict[str, Address]:

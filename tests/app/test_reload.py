@@ -12,7 +12,7 @@ from gateway.settings.models import CannotRun
 from tests.adapters.legacy.relay_peer import LegacyServer, settings
 from tests.support import wire
 from tests.support.processes import eragate
-from tests.support.scripted import ScriptedServer, form, text
+from tests.support.scripted import ScriptedServer, form, text, tool
 from tests.support.waiting import eventually, expecting
 
 HELLO = {"protocolVersion": "2025-11-25", "capabilities": {}}
@@ -146,9 +146,10 @@ async def test_at_weight_0_a_probe_is_refused_and_other_modern_requests_are_lift
 
 async def test_a_mirrored_read_is_a_modern_request_that_does_not_hold_up_its_caller(old, new):
     shadow = {"upstream": "new", "tools": ["search"]}
+    new.answers["tools/list"] = {"tools": [tool("search")]}
     async with Gateway(split(old, new, 0, shadow=shadow)) as gateway, wire.connect(gateway.url) as client:
-        for tool in ("erase", "search"):
-            call = client.call(tool, {"q": 1}, meta={"progressToken": 1, "vendor/key": 2})
+        for name in ("erase", "search"):
+            call = client.call(name, {"q": 1}, meta={"progressToken": 1, "vendor/key": 2})
             (await old.next("tools/call")).reply(result=text("found"))
             assert await call.result() == text("found")
         mirrored = await new.next("tools/call")

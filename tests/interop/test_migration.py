@@ -56,13 +56,12 @@ class Deployment:
         self.servers = {"old": old, "new": new}
         self.gateway = None
         self.crowds = []
-        self.sides = []
-        """The side that each person who has joined belongs on, in order."""
         self._reloads = 0
 
     def write(self, extra="", **weights):
         people = ", ".join(f'{name} = "{name.upper()}_TOKEN"' for name in PEOPLE)
         text = f'[auth]\nmode = "tokens"\ntokens_env = {{ {people} }}\n[guard]\ncalls = 10\n'
+        text += "slower_percent = 1e6\n"  # The machine's load must not decide.
         for name, weight in weights.items():
             text += f'[upstreams.{name}]\nurl = "{self.servers[name].url}"\nweight = {weight}\n'
         self.file.write_text(text + extra)
@@ -75,7 +74,6 @@ class Deployment:
 
     async def join(self, expected):
         """Each person connects anew with each SDK, and all who came earlier make more calls."""
-        self.sides += expected
         for each in self.crowds:
             each.stdin.write(json.dumps(list(TOKENS.values())[: len(expected)]).encode() + b"\n")
         assert [await report_of(each) for each in self.crowds] == [expected, expected]
@@ -131,20 +129,20 @@ async def test_a_live_deployment_moves_to_its_modern_server_and_no_call_fails_or
     await it.reload(SHADOW + IGNORE, old=50, new=50)
     await it.join(["new", "new", "old"])
 
-    # 4. Two people find the new server's bug. The guard steps in, and a typing error changes nothing.
+    # 4. Two people find the new server's bug. The guard moves that tool, and a typo changes nothing.
     async with (
         wire.connect(gateway.url, headers={"Authorization": "Bearer token-of-trent"}) as trent,
         wire.connect(gateway.url, headers={"Authorization": "Bearer token-of-ivan"}) as ivan,
         expecting("the guard to trip"),
     ):
         while "GUARD TRIPPED" not in gateway.log:
-            results = await asyncio.gather(*(each.call("export").result() for each in [trent, ivan] * 5))
-            assert all(result["isError"] for result in results)
+            await asyncio.gather(*(each.call("export").result() for each in [trent, ivan] * 5))
+        assert not (await trent.call("export").result())["isError"]
     assert await it.may_raise_weight() == "no"
     it.write("wieght = 0\n", old=100, new=50)
     gateway.signal(signal.SIGHUP)
     await gateway.logged("wieght")
-    await it.join(["old"])
+    await it.join(["new"])
 
     # 5. The rollback, and the second attempt.
     await it.reload(old=100, new=0)
@@ -152,17 +150,21 @@ async def test_a_live_deployment_moves_to_its_modern_server_and_no_call_fails_or
     await it.reload(old=0, new=100)
     await it.join(ALL_NEW)
 
+    unmet = [line["text"] for line in (await it.status())["raise_weight"]["conditions"] if not line["met"]]
+    assert unmet[0].startswith("export failed on the modern server")
+
     # 6. The old server leaves the settings, and still serves the sessions that it began.
     await it.reload(new=100)
     await it.join(["new"])
 
-    # Only now are the prompts answered. Each write ran once, on the side where its client began.
+    # Only now are the prompts answered. Each write ran once, on the side that answered it.
     claimed = {"old": [], "new": []}
     for each in it.crowds:
         each.stdin.close()
-        for person, side in zip(await report_of(each), it.sides, strict=True):
-            assert (set(person["writes"].values()), person["prompts"]) == ({side}, 1)
-            claimed[side] += person["writes"]
+        for person in await report_of(each):
+            assert person["prompts"] == 1
+            for note, side in person["writes"].items():
+                claimed[side].append(note)
     for side, server in it.servers.items():
         await server.stop()
         assert sorted(re.findall(r"^(?:saved|deleted) (\S+)", server.log, re.M)) == sorted(claimed[side])
@@ -174,4 +176,4 @@ async def test_a_live_deployment_moves_to_its_modern_server_and_no_call_fails_or
     assert needs_adapter == {("sdk1", "legacy"): True, ("sdk2", "legacy"): False, ("sdk2", "modern"): False}
     assert [row["errors"] for row in census.values()] == [0, 0, 0]
     assert census["sdk1", "legacy"]["features"] == ["elicitation"]
-    assert (status["raise_weight"]["answer"], status["retire_adapter"]["answer"]) == ("done", "no")
+    assert status["retire_adapter"]["answer"] == "no"

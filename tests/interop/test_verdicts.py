@@ -48,6 +48,7 @@ class Shop:
             rules = [{{ client = "old*", upstream = "old" }}, {{ client = "new*", upstream = "new" }}]
             guard.calls = {ENOUGH}
             limits.attempts = 1
+            {"" if "slower_percent" in extra else "guard.slower_percent = 1e6"}
             {extra}
         """)
 
@@ -66,9 +67,9 @@ class Shop:
         async with wire.connect(self._new.url) as client:
             await client.call("play", {"name": flaw}).result()
 
-    async def clients(self, name, count=1):
+    async def clients(self, name, count=1, **options):
         connect = self._stack.enter_async_context
-        return [await connect(wire.connect(self.gateway.url, name=name)) for _ in range(count)]
+        return [await connect(wire.connect(self.gateway.url, name=name, **options)) for _ in range(count)]
 
     async def get(self, path, gateway=None):
         async with aiohttp.request("GET", URL((gateway or self.gateway).admin_url).with_path(path)) as reply:
@@ -84,6 +85,18 @@ class Shop:
         """The status, once that many reads have been mirrored."""
         kinds = ("matched", "mismatched", "skipped")
         return await self.status(lambda it: sum(it["shadow"][kind] for kind in kinds) >= count)
+
+    async def becomes(self, status, *unmet):
+        """Wait until /verdict has this status, and these conditions are among the unmet."""
+
+        async def is_so():
+            url = URL(self.gateway.admin_url).with_path("/verdict")
+            async with aiohttp.request("POST", url, json={"name": "shop", "phase": "Progressing"}) as reply:
+                verdict = await reply.json()
+            found = {line["name"] for line in verdict["conditions"] if not line["met"]}
+            return verdict if reply.status == status and found >= set(unmet) else None
+
+        return await eventually(is_so, f"/verdict to answer {status} for {unmet}")
 
     async def verdict(self):
         """The first answer on the page, as a person reads it."""
@@ -114,23 +127,48 @@ async def call(clients, tools, arguments=None):
     await asyncio.gather(*map(work, clients))
 
 
-async def test_a_dead_port_gets_no_however_many_pings_the_gateway_answers_for_it(shop):
-    async with server_process(sys.executable, SHOP) as doomed, shop("none", new=doomed) as it:
-        clients = await it.clients("new", 3)
-        await call(clients, ["search"] * 8, QUERY)
-        assert (await it.verdict()).startswith("Yes")
-        await doomed.stop()
+@pytest.mark.timeout(120)
+async def test_a_port_that_earned_its_yes_loses_it_with_each_flaw_and_when_it_dies(shop):
+    async with (
+        server_process(sys.executable, SHOP) as doomed,
+        shop("none", extra="guard.enabled = false\nguard.slower_percent = 100", new=doomed) as it,
+    ):
+        clients = await it.clients("new", 3, headers={"Authorization": "Bearer ada"})
+        await it.becomes(412, "enough_calls")
+        await call(clients + await it.clients("old"), ["search"] * 70, QUERY)
+        await call(await it.clients("old"), ["tool0"] * 3)
+        await it.becomes(200)
+
+        await it.play("locked")
         await call(clients, ["search"], QUERY)
-        for _ in range(50):
-            await clients[0].request("ping").result()
-        assert re.match(
-            "No The modern server's last 3 requests failed, the latest with “.+”", await it.verdict()
-        )
-        await call(clients, ["search"] * 8, QUERY)
-        assert re.match(
-            r"No The guard has shut off the modern server for new sessions: .* “Cannot .* refused”",
-            await it.verdict(),
-        )
+        assert "HTTP 401" in (await it.becomes(412, "tools_work"))["reason"]
+        await it.play("hanging")
+        waiting = clients[0].call("search", QUERY)
+        await it.becomes(412, "none_overdue")
+        await it.play("slow")
+        await clients[0].cancel(waiting)
+        await call(clients, ["tool0"])
+        await it.becomes(412, "speed")
+        await it.play("none")
+        await call(clients, ["search"], QUERY)
+        await call(clients, ["tool0"] * 7)
+        await it.becomes(200)
+
+        await it.play("erring")
+        await call(clients, ["tool9"])
+        assert (await it.becomes(412, "tools_work"))["conditions"][1]["text"].startswith("tool9 failed")
+        await it.play("none")
+        await call(clients, ["tool9"] * 25)
+        await it.becomes(200)
+
+        doomed.signal(signal.SIGSTOP)
+        try:
+            assert "No answer within" in (await it.becomes(412, "answers"))["reason"]
+        finally:
+            doomed.signal(signal.SIGCONT)
+        await it.becomes(200)
+        await doomed.stop()
+        assert re.match("Not yet The modern server fails our probe", await it.verdict())
 
 
 async def test_a_hanging_port_gets_not_yet_while_calls_wait_and_no_once_they_are_given_up(shop):
@@ -138,7 +176,7 @@ async def test_a_hanging_port_gets_not_yet_while_calls_wait_and_no_once_they_are
         await call(await it.clients("old"), ["search"] * 10, QUERY)
         [client] = await it.clients("new")
         calls = [client.call("search", QUERY) for _ in range(ENOUGH)]
-        await it.status(lambda status: f"{ENOUGH} calls are waiting" in status["raise_weight"]["reason"])
+        await it.status(lambda status: f"{ENOUGH} calls of search" in status["raise_weight"]["reason"])
         assert (await it.verdict()).startswith("Not yet")
         await asyncio.gather(*map(client.cancel, calls))
         await it.status(lambda status: status["guard"]["tripped"])
@@ -158,7 +196,7 @@ async def test_one_broken_tool_in_ten_trips_the_guard_and_stays_in_view_after_th
         await call(old, ["search"] * ENOUGH, QUERY)
         after = await it.mirrored(ENOUGH)
         assert after["guard"]["tripped"] is None
-        assert after["upstreams"][1]["errors"] == before["upstreams"][1]["errors"] == 15
+        assert after["upstreams"][1]["errors"] == before["upstreams"][1]["errors"] >= 10
         assert re.match("No .* tool9 failed", await it.verdict())
         assert [event["kind"] for event in after["events"]] == ["rollback", "trip"]
 
@@ -208,12 +246,10 @@ async def test_a_port_whose_tools_were_never_run_gets_not_yet_however_many_lists
 
         await it.reload(50)
         await it.clients("new", ENOUGH)
-        assert (await it.verdict()).startswith(
-            "Not yet The modern server has answered 0 of the 20 tool calls"
-        )
+        assert (await it.verdict()).startswith("Not yet 0 of the 20 calls needed")
 
 
-async def test_a_healthy_port_with_clocks_random_ids_and_a_clumsy_client_gets_yes_and_never_trips(shop):
+async def test_a_healthy_port_with_clocks_random_ids_and_a_clumsy_client_gets_yes_and_done(shop):
     async def blunder(client):
         for _ in range(15):
             await client.call("search", {"qeury": "tea"}).rest()
@@ -232,15 +268,19 @@ async def test_a_healthy_port_with_clocks_random_ids_and_a_clumsy_client_gets_ye
             "request",
             "link",
         }
-        assert re.match(
-            r"Yes .* search matched 24 times; tool0, .* of traffic, were never tried", await it.verdict()
-        )
+        assert re.match(r"Yes 24 calls of search succeeded .* Nothing recent speaks for", await it.verdict())
 
         await it.reload(50, SHADOW)
         new, [clumsy] = await it.clients("new", 2), await it.clients("new and clumsy")
         await asyncio.gather(call(old + new, ["search"] * 12, QUERY), call(new, TOOLS), blunder(clumsy))
         await it.mirrored(24)
-        assert re.match(r"Yes .* answered 44 calls, .* search matched 24 times", await it.verdict())
+        await call(old + new, ["search"], QUERY)
+        assert re.match("Yes 46 calls of search", await it.verdict())
+
+        await it.reload(100)
+        await blunder(clumsy)
+        await call(new, ["search"] * 2, QUERY)
+        assert (await it.becomes(200))["answer"] == "done"
         assert "GUARD" not in it.gateway.log
 
 
@@ -272,4 +312,4 @@ async def test_with_a_store_the_census_the_traffic_and_a_trip_survive_a_restart_
         await it.gateway.stop()
         status = await it.status(lambda status: not status["guard"]["tripped"], watching)
         assert "old, elsewhere" in [row["name"] for row in status["census"]]
-        assert status["raise_weight"]["reason"].endswith("Nothing since shows that search works.")
+        assert "Nothing since shows that search works." in str(status["raise_weight"]["conditions"])

@@ -1,16 +1,19 @@
 """LEGACY: what a mount's meter, census and shadow learn of relayed calls."""
 
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from adapters.legacy.calls.call import Call
+from adapters.legacy.reshape.roots import RootsPolicy
 from adapters.legacy.sessions.session import Session, envelope_of, own_meta
+from adapters.legacy.settings import with_legacy_keys
 from gateway.app.mounts.mount import Mount
 from gateway.migration.meter import Measurement, Meter
-from gateway.migration.shadow import AskAgain
+from gateway.migration.shadow import NOT_LISTED, AskAgain
 from gateway.protocol.envelope import MRTR_FIELDS, PROGRESS_TOKEN, split_meta
 from gateway.protocol.errors import RpcError
-from gateway.protocol.jsonrpc import NULL, Response
+from gateway.protocol.jsonrpc import NULL, Fields, Response, field, load
 from gateway.telemetry.report import Client, outcome_of
 from gateway.upstream.seam import Request
 
@@ -38,4 +41,19 @@ class MigrationWatcher(NamedTuple):
             meta.pop(PROGRESS_TOKEN, None)
             meta = {**own_meta(session, meta), **envelope_of(session)}
             request = Request(call.method, params, meta, call.caller)
-            shadow.mirror(request, response, session.client.protocol, ask_again)
+            obstacle = partial(self._obstacle, session, request, call.tool)
+            shadow.mirror(request, response, session.client.protocol, ask_again, obstacle)
+
+    async def _obstacle(self, session: Session, request: Request, tool: str | None) -> str | None:
+        sides = self.mount.sides
+        assert sides.router and sides.modern
+        if await sides.router.modern_side_lacks(request):
+            return NOT_LISTED
+        policy = RootsPolicy(with_legacy_keys(self.mount.settings).roots)
+        if tool and policy.covers(tool) and "roots" in load(session.record.capabilities):
+            listed = await sides.modern.server.stack.catalog.find(tool, request.meta, request.caller)
+            argument = policy.argument_for(tool, listed.definition) if listed else None
+            arguments = field(request.params, "arguments", Fields) or {}
+            if argument and arguments.get(argument.name, NULL) == NULL:
+                return "roots.arguments would fill an argument, and a relayed session's roots are not known"
+        return None

@@ -79,7 +79,7 @@ async def vouch_for(caller: Caller, servers: Collection[tuple[Server, bool]]) ->
     """
     judges = [(server, is_legacy) for server, is_legacy in servers if server.sees_callers]
     for server, is_legacy in judges:
-        if await server.stack.proofs.prove(caller, partial(_send, server, is_legacy)):
+        if await server.stack.proofs.prove(caller, partial(send_trial, server, is_legacy)):
             return True
     return not judges
 
@@ -90,13 +90,15 @@ def is_proved(members: Collection[Member], caller: Caller, may_ask: bool) -> boo
         return True
     for member in members:
         if may_ask and member.era and member.server.sees_callers:
-            send = partial(_send, member.server, member.era == "legacy")
+            send = partial(send_trial, member.server, member.era == "legacy")
             member.server.stack.proofs.prove_in_background(caller, send)
     return False
 
 
-async def _send(server: Server, is_legacy: bool, method: str, params: Fields, caller: Caller) -> Response:
-    """Send a trial of credentials. It bypasses the cache, and is no evidence of the server's health."""
+async def send_trial(
+    server: Server, is_legacy: bool, method: str, params: Fields, caller: Caller
+) -> Response:
+    """Send a request of the gateway's own. It bypasses the cache and the meter."""
     with server.usage:
         if is_legacy and server.old:
             return await server.old.send_trial(method, params, caller)

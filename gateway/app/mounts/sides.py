@@ -1,18 +1,29 @@
 """A mount's legacy and modern side, and the migration between them."""
 
+import asyncio
 import logging
 from collections.abc import Collection
+from time import time
 
-from gateway.app.mounts.members import Member
+from gateway.app.mounts.members import Member, send_trial
+from gateway.app.mounts.server import Server
+from gateway.migration.health import Probe
 from gateway.migration.history import History
 from gateway.migration.monitor import Monitor, NamedMeter
 from gateway.migration.router import LegacySide, Router
 from gateway.migration.shadow import Shadow
+from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
+from gateway.protocol.jsonrpc import Fields, Response, raw
+from gateway.protocol.rounds import pages
 from gateway.settings.models import Settings
-from gateway.upstream.probe import Era
-from gateway.upstream.seam import Upstream
+from gateway.upstream.probe import Era, era_of
+from gateway.upstream.proofs import DISCOVER
+from gateway.upstream.seam import Caller, Challenge, Upstream, UpstreamFault
 
 log = logging.getLogger("eragate")
+
+PROBE_SECONDS = 3
+"""A supervisor waits five seconds for a worker's status."""
 
 
 class Sides:
@@ -28,12 +39,18 @@ class Sides:
         self.router: Router | None = None
         if modern and (old := (legacy or modern).server.old):
             side = LegacySide(self.lifted, old.issued, (legacy or modern).takes_sessions)
-            pages = settings.limits.list_pages
-            self.router = Router(modern.server.stack, side, self.monitor, lambda: bool(modern.era), pages)
+            most = settings.limits.list_pages
+            self.router = Router(modern.server.stack, side, self.monitor, lambda: bool(modern.era), most)
         self.shadow: Shadow | None = None
         if (wanted := settings.shadow) and modern and wanted.upstream == modern.name:
             old = legacy.server.old if legacy else None
-            self.shadow = Shadow(wanted, modern.server, self.monitor.findings, old.level if old else None)
+            self.shadow = Shadow(
+                wanted,
+                modern.server,
+                self.monitor.findings,
+                self.monitor.note_comparison,
+                old.level if old else None,
+            )
         elif wanted and legacy:
             log.warning("Nothing is mirrored: shadow.upstream names %s, the legacy server", legacy.name)
 
@@ -47,11 +64,73 @@ class Sides:
         self._lifted = self._lifted or member.server.old.lifted(self._settings)
         return self._lifted
 
+    async def probe(self) -> None:
+        """Find out whether the servers work, and what they list. Only a look at the status costs this."""
+        members = filter(None, (self.legacy, self.modern))
+        await asyncio.gather(*(self._probe(member) for member in members if self._is_worth_probing(member)))
+
+    def _is_worth_probing(self, member: Member) -> bool:
+        health = member.server.meter.health
+        if member.server.command and member.era != "modern":
+            # Each probe would start a child, so there is only one, for the list that a migration needs.
+            return bool(member.era and self.modern and not health.probe.ended)
+        # A worker takes looks in turn, and those that queued behind a slow probe have waited long enough.
+        return health.probe.seconds < 1 or time() > health.probe.ended + 1
+
+    async def _probe(self, member: Member) -> None:
+        began = time()
+        problem: str | None = f"No answer within {PROBE_SECONDS} s"
+        era: Era = "modern" if member is self.modern else "legacy"
+        try:
+            async with asyncio.timeout(PROBE_SECONDS):
+                if era == "modern":
+                    _check_alive(await send_trial(member.server, False, DISCOVER, {}, Caller()), member.era)
+                    problem = None
+                await list_tools(member.server, era, Caller(), self._settings.limits.list_pages)
+                problem = None
+                if self.monitor.takes_sessions is None and member.server.url and not self.legacy:
+                    self.monitor.takes_sessions = bool(member.server.old) and await member.takes_sessions(
+                        Caller()
+                    )
+        except (UpstreamFault, RpcError) as fault:
+            if problem:
+                problem = None if _wants_a_token(fault, member.server) else fault.cause.words
+        except TimeoutError:
+            pass
+        member.server.meter.health.probe = Probe(time(), time() - began, problem)
+
     def stop(self) -> None:
         if self.router:
             self.router.stop()
         if self.shadow:
             self.shadow.stop()
+
+
+async def list_tools(server: Server, era: Era, caller: Caller, most_pages: int) -> None:
+    """Fetch the server's tools for its meter, past the cache. Raises `UpstreamFault` or `RpcError`."""
+
+    async def fetch_page(cursor: Fields) -> Fields:
+        response = await send_trial(server, era == "legacy", "tools/list", cursor, caller)
+        if response.error and response.error.code != METHOD_NOT_FOUND and not cursor:
+            raise RpcError(response.error.code, f"The server refused tools/list ({response.error.code})")
+        page = response.result or {}
+        server.meter.note_tools(page.get("tools", raw([])), cursor, caller)
+        return page
+
+    async for _ in pages(fetch_page, most_pages):
+        pass
+
+
+def _check_alive(discovery: Response, era: Era | None) -> None:
+    """Raises `UpstreamFault` for a failing server, or for something else in the place of a modern one."""
+    if era_of(discovery) != "modern" and era:
+        raise UpstreamFault("It does not answer server/discover as a modern server does")
+
+
+def _wants_a_token(fault: UpstreamFault | RpcError, server: Server) -> bool:
+    """Such a server is alive. One that refuses the gateway's own credentials serves nobody."""
+    is_forbidden = isinstance(fault, UpstreamFault) and fault.status == 403 and server.sees_callers
+    return is_forbidden or isinstance(fault, Challenge) or fault.cause.remedy == "no_token"
 
 
 def _watched(member: Member | None) -> NamedMeter | None:

@@ -40,7 +40,7 @@ async def measured(answers, method="tools/call", times=1):
         (lambda call: call.http(502), ["failed"]),
         (lambda call: call.drop(), ["failed"]),
         (lambda call: call.http(413), ["refused"]),
-        (lambda call: call.http(401), []),
+        (lambda call: call.http(401), ["denied"]),
         (lambda call: call.input_required({"who": form()}), []),
     ],
 )
@@ -50,10 +50,15 @@ async def test_each_ending_is_told_apart(answer, endings):
 
 async def test_what_the_cache_answers_is_no_evidence():
     meter = await measured({"tools/list": {"tools": [tool("search")], "ttlMs": 60_000}}, "tools/list", 5)
-    assert (len(meter.samples), meter.health.listed) == (1, {TOOL + "search"})
+    assert (len(meter.samples), set(meter.health.listed)) == (1, {TOOL + "search"})
 
 
 async def test_an_error_is_kept_as_one_short_line_without_its_values():
     words = "Can't find 'the plan' for ada@example.com\x1b in row 48213\nTraceback"
     [sample] = (await measured({"tools/call": {**text(words), "isError": True}})).samples
     assert sample.error == "Can't find … for … in row …"
+
+
+async def test_a_request_that_is_tried_again_fails_once_and_in_the_gateways_own_words():
+    meter = await measured({"tools/list": lambda call: call.http(503)}, "tools/list")
+    assert [(sample.ending, "503" in sample.error) for sample in meter.samples] == [("failed", True)]

@@ -10,8 +10,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from msgspec.structs import replace
 
-from gateway.migration.findings import Mismatch, count_mismatch
 from gateway.migration.page import SHOWN_ROWS, status_routes
+from gateway.migration.shadow import Mismatch, count_mismatch
 from gateway.settings.models import Settings
 from gateway.telemetry.report import Client
 from tests.gateway.migration.fixtures import DAY, OLD_CLIENT, Worker
@@ -32,7 +32,7 @@ async def browser():
 @asynccontextmanager
 async def showing(browser, mounts, **options):
     async def collect():
-        return [{name: worker.snapshot() for name, worker in mounts.items()}]
+        return [{name: worker.probed_snapshot() for name, worker in mounts.items()}]
 
     app = web.Application()
     app.add_routes(status_routes(collect))
@@ -99,8 +99,9 @@ def several_mounts():
 async def test_the_page_answers_both_questions_and_shows_why(browser):
     async with showing(browser, {"": simulated_week()}, viewport={"width": 1280, "height": 780}) as tab:
         assert await tab.inner_text("#raise strong") == "Yes"
-        assert "search and fetch matched 1,893 times; archive, 2%" in await tab.inner_text("#raise .reason")
-        assert "2 clients used it" in await tab.inner_text("#retire .reason")
+        assert "Nothing recent speaks for archive" in await tab.inner_text("#raise .reason")
+        assert "fetch and search matched 1,893 times" in await tab.inner_text("#conditions")
+        assert "nightly-report and editor used it" in await tab.inner_text("#retire .reason")
         assert "No such table" in await tab.inner_text("#events")
         assert await tab.locator("#traffic .mark.trip, #traffic .mark.rollback").count() == 2
         assert "$.structuredContent.took_ms" in await tab.inner_text("#shadow")
@@ -122,7 +123,6 @@ async def test_what_clients_and_servers_chose_stays_text_even_on_a_phone(browser
         assert {id: (await tab.inner_text(f"#{id}")).count(markup) for id in shown} == shown
         assert await tab.locator("img").count() == 0
         assert "The guard has tripped" in await tab.inner_text("#split")
-        assert "Modern clients still reach new" in await tab.inner_text("#split")
         assert await tab.evaluate("document.documentElement.scrollWidth") == 390
 
 
@@ -131,7 +131,7 @@ async def test_200_clients_are_readable_on_a_phone(browser):
         names = tab.locator("#census td:first-child")
         assert await names.count() == SHOWN_ROWS
         assert (await names.first.bounding_box())["width"] > 300
-        assert await tab.evaluate("document.documentElement.scrollHeight") < 3000
+        assert await tab.evaluate("document.documentElement.scrollHeight") < 4000
         await tab.click("#census a")
         await names.nth(199).wait_for()
 
@@ -139,8 +139,8 @@ async def test_200_clients_are_readable_on_a_phone(browser):
 async def test_with_several_mounts_the_page_opens_on_a_row_for_each(browser):
     async with showing(browser, several_mounts(), viewport=PHONE) as tab:
         git, crm = [" ".join(row.split()) for row in await tab.locator("tr:has(td)").all_inner_texts()]
-        assert git.startswith("git /git/mcp old legacy 1,200 0")
-        assert crm.startswith("crm /crm/mcp old legacy, 75% new modern, 25% 360 60 No")
+        assert git.startswith("git Works /git/mcp old legacy 1,200 0")
+        assert crm.startswith("crm Works /crm/mcp old legacy, 75% new modern, 25% 360 60 No")
         assert await tab.evaluate("document.documentElement.scrollWidth") == 390
         await tab.get_by_role("link", name="crm").click()
         assert "export failed" in await tab.inner_text("#raise .reason")

@@ -4,8 +4,7 @@ from uuid import uuid4
 
 import pytest
 
-from gateway.migration.findings import PLACES, Mismatch, ShadowFindings, count_mismatch
-from gateway.migration.shadow import COMPARED_BYTES, Shadow
+from gateway.migration.shadow import COMPARED_BYTES, PLACES, Mismatch, Shadow, ShadowFindings, count_mismatch
 from gateway.protocol.envelope import envelope
 from gateway.protocol.errors import error
 from gateway.protocol.jsonrpc import Response, fields
@@ -27,9 +26,12 @@ class Candidate:
 
 def shadow_of(candidate, **settings):
     findings = ShadowFindings()
-    return Shadow(
-        config.ShadowSettings(upstream="new", tools=("search",), **settings), candidate, findings
-    ), findings
+    settings = config.ShadowSettings(upstream="new", tools=("search",), **settings)
+    return Shadow(settings, candidate, findings, lambda subject, difference: None), findings
+
+
+async def no_obstacle():
+    return None
 
 
 def search():
@@ -57,10 +59,10 @@ async def compared(control, answer, *again, **settings):
     candidate = Candidate(answer)
     shadow, findings = shadow_of(candidate, **settings)
     others = asyncio.all_tasks()
-    shadow.mirror(search(), control, "2025-11-25", answering(*again or [control]))
+    shadow.mirror(search(), control, "2025-11-25", answering(*again or [control]), no_obstacle)
     await asyncio.gather(*asyncio.all_tasks() - others)
     assert [request.fresh for request in candidate.requests] == [True]
-    assert findings.matched + findings.mismatched + findings.skipped == 1
+    assert findings.matched + findings.mismatched + sum(findings.skipped.values()) == 1
     return [(each.name, each.path, each.kind) for each in findings.mismatches.values()]
 
 
@@ -143,9 +145,9 @@ async def test_a_candidate_that_asks_for_input_is_left_unanswered():
 async def test_a_stuck_candidate_or_a_huge_result_is_skipped_rather_than_queued():
     shadow, findings = shadow_of(Candidate(), in_flight=2)
     for control in [texts("x" * COMPARED_BYTES), *[texts("a")] * 5]:
-        shadow.mirror(search(), control, "2025-11-25", answering(control))
+        shadow.mirror(search(), control, "2025-11-25", answering(control), no_obstacle)
     shadow.stop()
-    assert (findings.skipped, findings.mismatched) == (4, 0)
+    assert (list(findings.skipped.values()), findings.mismatched) == ([1, 3], 0)
 
 
 def test_the_places_that_are_remembered_are_bounded():

@@ -1,9 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from gateway.migration import census
-from gateway.migration.findings import Mismatch, count_mismatch
+from gateway.migration import counts
 from gateway.migration.history import EVENTS_OF_A_KIND
+from gateway.migration.shadow import Mismatch, count_mismatch
 from gateway.migration.wording import NAME_CHARACTERS
 from gateway.upstream.seam import Caller
 from tests.gateway.migration.fixtures import NEW_CLIENT, OLD_CLIENT, Worker
@@ -52,14 +52,14 @@ def test_traffic_keeps_its_quiet_periods_and_forgets_old_ones():
 def test_invented_names_neither_grow_the_census_nor_push_out_real_clients():
     worker = Worker()
     worker.calls(5)
-    for number in range(3 * census.ROWS):
+    for number in range(3 * counts.ROWS):
         text = f"{number}" + "x" * 1000
         worker.calls(1, client=replace(OLD_CLIENT, name=text, version=text, protocol=text))
     rows = worker.status()["census"]
-    assert len(rows) <= census.ROWS
+    assert len(rows) <= counts.ROWS
     assert max(len(row[key]) for row in rows for key in ("name", "version", "protocol")) == NAME_CHARACTERS
-    assert sum(row["calls"] for row in rows) == 5 + 3 * census.ROWS
-    assert [row["name"] for row in rows[:2]] == [census.OTHERS, "editor"]
+    assert sum(row["calls"] for row in rows) == 5 + 3 * counts.ROWS
+    assert [row["name"] for row in rows[:2]] == [counts.OTHERS, "editor"]
 
 
 def test_a_client_speaks_both_eras_only_if_each_of_its_handshakes_followed_a_probe():
@@ -79,6 +79,7 @@ def test_reloads_do_not_push_a_trip_out_of_view_and_workers_tell_of_each_once():
     one, other = Worker(), Worker()
     one.calls(50, ending="failed")
     assert one.tripped
+    other.now = one.now
     for _ in range(100):
         for worker in (one, other):
             worker.now += 60

@@ -1,6 +1,7 @@
 """One shop on whichever official SDK the interpreter has: today's server on 1.x, and its port on 2.x.
 
-The tool `play` gives it a flaw: "hanging", "erring" (one tool in ten), "crashing" (all), "wrong", or "none".
+The tool `play` gives it a flaw: "hanging", "slow", "erring" (one tool in ten), "crashing" (all), "wrong",
+"locked" (it refuses every token), or "none".
 """
 
 import asyncio
@@ -13,6 +14,7 @@ from importlib.metadata import version
 
 import uvicorn
 from pydantic import BaseModel
+from starlette.responses import Response
 
 if version("mcp").startswith("1."):
     from mcp.server.fastmcp import FastMCP as Server
@@ -34,6 +36,8 @@ class Found(BaseModel):
 async def suffer(tool):
     if flaw == "hanging":
         await asyncio.Future()
+    if flaw == "slow":
+        await asyncio.sleep(1)
     if flaw == "crashing" or (flaw, tool) == ("erring", "tool9"):
         raise RuntimeError("not ported yet")
 
@@ -71,7 +75,15 @@ def document(name: str) -> str:
     return "Something else" if (flaw, name) == ("wrong", "b") else f"About {name}"
 
 
+app = server.streamable_http_app()
+
+
+async def guarded(scope, receive, send):
+    is_refused = flaw == "locked" and b"authorization" in dict(scope.get("headers", ()))
+    await (Response(status_code=401) if is_refused else app)(scope, receive, send)
+
+
 listener = socket.create_server(("127.0.0.1", 0))
 print(f"listening on http://127.0.0.1:{listener.getsockname()[1]}/mcp")
-config = uvicorn.Config(server.streamable_http_app(), log_level="critical", timeout_graceful_shutdown=1)
+config = uvicorn.Config(guarded, log_level="critical", timeout_graceful_shutdown=1)
 uvicorn.Server(config).run([listener])
