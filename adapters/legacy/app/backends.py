@@ -7,6 +7,7 @@ from typing import cast
 
 from adapters.legacy.app.routed import Routed
 from adapters.legacy.app.server import LegacyServer
+from adapters.legacy.app.tapped import TappedBackend, WatchedCall
 from adapters.legacy.app.watcher import MigrationWatcher
 from adapters.legacy.relay import HeldSessions, Relay
 from adapters.legacy.reshape.roots import RootsPolicy
@@ -14,7 +15,6 @@ from adapters.legacy.servers.roots import RootsFilter
 from adapters.legacy.sessions.record import RELAYED, SessionRecord, Side, read_side
 from adapters.legacy.sessions.registry import Sessions
 from adapters.legacy.sessions.session import Backend, NoServer
-from adapters.legacy.sessions.tapped import TappedBackend, WatchedCall
 from adapters.legacy.settings import with_legacy_keys
 from adapters.legacy.translate.backend import Translate
 from adapters.legacy.translate.rounds import ModernSide

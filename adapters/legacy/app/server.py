@@ -7,6 +7,7 @@ from typing import cast
 from urllib.parse import urlsplit
 
 from adapters.legacy.app.mandated import remove_mandated_differences
+from adapters.legacy.app.tapped import TappedLink
 from adapters.legacy.lift.parked import SignalRouter
 from adapters.legacy.lift.pool import NoRoom, SessionPool
 from adapters.legacy.lift.upstream import LiftedUpstream, has_handle
@@ -16,7 +17,6 @@ from adapters.legacy.servers.held import HeldLink
 from adapters.legacy.servers.http import UrlLink
 from adapters.legacy.servers.link import Link, OwnSession, send_trial, try_session
 from adapters.legacy.servers.roots import RootsFilter
-from adapters.legacy.servers.tapped import TappedLink
 from adapters.legacy.settings import LegacySettings, with_legacy_keys
 from gateway.app.several_processes import why_not_held
 from gateway.background import Usage

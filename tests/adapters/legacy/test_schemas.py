@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jsonschema import Draft7Validator, Draft202012Validator
 
 from adapters.legacy.reshape import losses, schemas
-from adapters.legacy.reshape.portable import is_portable
+from adapters.legacy.reshape.schemas import is_portable
 from gateway.protocol.jsonrpc import raw
 from tests.adapters.legacy.modern_data import opened, plain
 from tests.adapters.legacy.schema_cases import NUMBER, OUTPUTS, PAIR, STRING, holding
