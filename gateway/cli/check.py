@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import click
 
@@ -12,17 +14,20 @@ from gateway.app.event_loop import run
 from gateway.app.inspection import CheckReport, Inspection
 from gateway.app.mounts.members import Member
 from gateway.app.mounts.server import Server
+from gateway.app.mounts.sides import tool_rows
 from gateway.app.several_processes import check_sharing
 from gateway.ask.wrapper import how_people_are_asked
 from gateway.cli import flags
 from gateway.front.auth.sites import MCP_PATH, mount_path, public_base, refuse_lending
 from gateway.login.sign_in import for_check
+from gateway.protocol.faults import Fault
 from gateway.settings.client_files.writing import CLIENTS, write_entries
 from gateway.settings.loading import Served, read_served, upstream_flags
 from gateway.settings.models import Address, CannotRun, Log, Settings, read_secret
 from gateway.store.base import StoreError
 from gateway.store.opening import open_store
 from gateway.store.shared import StoreRefused
+from gateway.upstream.probe import Era
 from gateway.upstream.seam import Caller, Challenge, NotSent, UpstreamFault
 
 
@@ -137,10 +142,8 @@ def _report_eras(eras: dict[str, dict[str, str | None]], served: Served, report:
             rows.append((label, mount_path(mount) + MCP_PATH, era or "unknown", step))
     rows += [(name, "", "not served", "mend the problem above") for name in served.failed]
     rows += [(name, "", "skipped", reason) for name, reason in served.skipped.items()]
-    widths = [max(len(row[column]) for row in rows) for column in range(3)]
     report.heading("Servers")
-    for row in rows:
-        report.line("  ".join([*map(str.ljust, row, widths), row[-1]]))
+    _report_table(rows, report)
 
 
 async def _check_mount(
@@ -156,11 +159,38 @@ async def _check_mount(
     for era in ("modern", "legacy"):
         if [*eras.values()].count(era) > 1:
             report.problem(f"Both upstreams are {era}; a mount takes at most one of each era")
+    if set(eras.values()) == {"legacy", "modern"}:
+        await _report_tools(mount, settings, eras, core, caller, report)
     if settings.shadow and eras[settings.shadow.upstream] == "legacy":
         report.problem("shadow.upstream must be the modern server")
     if settings.auth.mode == "forward" and any(rule.principal is not None for rule in settings.rules):
         report.problem('rules: principal never matches, as auth.mode = "forward" verifies nobody')
     return eras
+
+
+async def _report_tools(
+    mount: str,
+    settings: Settings,
+    eras: dict[str, str | None],
+    core: Core,
+    caller: Caller,
+    report: CheckReport,
+) -> None:
+    report.heading(f"Tools on {mount_path(mount)}{MCP_PATH}")
+    members = [
+        Member(name, Server(for_check(it, caller), settings, mount, core.process), cast(Era, eras[name]))
+        for name, it in settings.upstreams.items()
+    ]
+    try:
+        _report_table(await tool_rows(settings, members, caller), report)
+    except Fault as fault:
+        report.problem(str(fault))
+
+
+def _report_table(rows: Sequence[tuple[str, ...]], report: CheckReport) -> None:
+    widths = [max(len(row[column]) for row in rows) for column in range(3)]
+    for row in rows:
+        report.line("  ".join([*map(str.ljust, row, widths), row[-1]]))
 
 
 def _report_settings(served: Served, report: CheckReport) -> None:

@@ -256,3 +256,21 @@ async def test_check_says_that_it_tried_neither_the_store_nor_the_issuer(check, 
     assert status == 0
     assert "The store is not opened" in output and "The issuer is not contacted" in output
     assert not (tmp_path / "sessions.db").exists()
+
+
+async def test_during_a_migration_it_says_where_each_tool_runs_and_why(check):
+    async with (
+        server_process(sdk1_python(), ROOT / "tests/interop/migration_peers/old_server.py") as old,
+        ScriptedServer([tool("search"), tool("save"), tool("tag")]) as new,
+    ):
+        rule = '[[rules]]\ntool = "search"\nupstream = "new"\n'
+        sides = upstream("old", old.url) + upstream("new", new.url, "weight = 0")
+        status, output = await check(settings=sides + rule)
+    rows = [" ".join(line.split()) for line in output.partition("Tools on /mcp")[2].splitlines()]
+    assert status == 0
+    assert {
+        "delete legacy legacy only the legacy server lists it",
+        "save legacy and modern legacy the modern server has weight 0",
+        "search legacy and modern modern a rule",
+        "tag modern hidden only the modern server lists it, and that has weight 0",
+    } <= set(rows)

@@ -12,6 +12,7 @@ from gateway.migration.history import History
 from gateway.migration.monitor import Monitor, NamedMeter
 from gateway.migration.router import LegacySide, Router
 from gateway.migration.shadow import Shadow
+from gateway.migration.status import merge
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, raw
 from gateway.protocol.rounds import pages
@@ -24,6 +25,7 @@ log = logging.getLogger("eragate")
 
 PROBE_SECONDS = 3
 """A supervisor waits five seconds for a worker's status."""
+LIST_SECONDS = 60
 
 
 class Sides:
@@ -86,7 +88,7 @@ class Sides:
                 if era == "modern":
                     _check_alive(await send_trial(member.server, False, DISCOVER, {}, Caller()), member.era)
                     problem = None
-                await list_tools(member.server, era, Caller(), self._settings.limits.list_pages)
+                await _list_tools(member.server, era, Caller(), self._settings.limits.list_pages)
                 problem = None
                 if self.monitor.takes_sessions is None and member.server.url and not self.legacy:
                     self.monitor.takes_sessions = bool(member.server.old) and await member.takes_sessions(
@@ -106,7 +108,23 @@ class Sides:
             self.shadow.stop()
 
 
-async def list_tools(server: Server, era: Era, caller: Caller, most_pages: int) -> None:
+async def tool_rows(settings: Settings, members: Collection[Member], caller: Caller) -> list[tuple[str, ...]]:
+    """For `check`, the status page's table of tools under its headings. The members' servers get closed."""
+    sides = Sides(settings, members, History())
+    try:
+        async with asyncio.timeout(LIST_SECONDS):
+            for member in members:
+                await _list_tools(member.server, member.era, caller, settings.limits.list_pages)
+    except TimeoutError:
+        raise UpstreamFault(f"The tools were not listed within {LIST_SECONDS} s") from None
+    finally:
+        await asyncio.gather(*(member.server.close() for member in members))
+    tools = [it for it in merge([sides.monitor.snapshot()])["tools"] if settings.tools.admits(it["name"])]
+    rows = [(it["name"], " and ".join(it["listed_by"]), it["runs_on"], it["why"]) for it in tools]
+    return [("tool", "listed by", "runs on", "why"), *rows]
+
+
+async def _list_tools(server: Server, era: Era | None, caller: Caller, most_pages: int) -> None:
     """Fetch the server's tools for its meter, past the cache. Raises `UpstreamFault` or `RpcError`."""
 
     async def fetch_page(cursor: Fields) -> Fields:

@@ -17,7 +17,7 @@ def unindented(code):
 
 def test_the_porting_guide_quotes_the_real_code():
     source = "".join(unindented(path.read_text()) for path in (ROOT / "gateway/notes").glob("*.py"))
-    assert [code for code in blocks("porting.md", "python") if unindented(code) not in source] == []
+    assert [code for code in blocks("migration.md", "python") if unindented(code) not in source] == []
 
 
 def test_the_settings_in_the_manual_are_valid():
