@@ -222,7 +222,7 @@ class Relay:
             return
         for call in session.calls.values():
             if passed.method is None and call.open_question == passed.id:
-                call.note_question(None)
+                call.note_answer(passed.result or {})
         remote, before = _remote(session.record), session.record.cookies
         try:
             with self._usage:

@@ -44,8 +44,9 @@ NEED_RESTART = (
 
 
 def keep_fixed(running: Settings, wanted: Settings) -> Settings:
-    """`wanted`, but with the running value of each key that needs a restart. `log.trace` needs none."""
-    running = running.model_copy(update={"log": running.log.model_copy(update={"trace": wanted.log.trace})})
+    """`wanted`, but with the running value of each key that needs a restart. Two of `log` need none."""
+    changing = wanted.log.model_dump(include={"trace", "server_errors"})
+    running = running.model_copy(update={"log": running.log.model_copy(update=changing)})
     kept = {key: value for key, value in running if key in NEED_RESTART and value != getattr(wanted, key)}
     if kept:
         log.warning("These settings change only with a restart: %s", ", ".join(kept))
@@ -71,7 +72,9 @@ class Core:
             from gateway.app.notes_hosting import open_notes
 
             self.notes = open_notes(settings.notes)
-        self.observers: list[Observer] = [call_logger(settings.log)]
+        self.observers: list[Observer] = [
+            call_logger(settings.log, lambda: self.generation.settings.log.server_errors)
+        ]
         self.store = store = open_store(settings, lambda: self.generation.settings.limits)
         self.questions = OpenQuestions(store, lambda: self.generation.entrance, base_url, not is_shared)
         host = Host(lambda: self.generation.settings, is_shared, store, self.observe, self.note_refusal)

@@ -112,12 +112,12 @@ class AppWay:
         try:
             given = msgspec.convert(load(request.params.get("arguments", b"{}")), _Arguments)
         except ValueError as problem:
-            return replies.stopped(request.method, f"Invalid arguments: {problem}")
+            return replies.not_taken(request.method, "Invalid arguments", f": {problem}")
         parking = self._questions.parking
         parked = await parking.get(given.id.strip())
         if not (parked and parked.is_for(request.caller, "app")):
-            missing = replies.no_such_question().result or {}
-            return Response(missing | fields(_meta={CARD_KEY: {"html": Card(None).html}}))
+            missing, view = replies.no_such_question(), fields(_meta={CARD_KEY: {"html": Card(None).html}})
+            return msgspec.structs.replace(missing, result=(missing.result or {}) | view)
         if tool == QUESTION_TOOL:
             card, text = Card(parked), "That question is no longer open."
             if parked.is_open:

@@ -87,7 +87,7 @@ class Conversation:
         try:
             answer = chat.read_model_answer(self._request.params)
         except ValueError as problem:
-            return self._stopped(f"Invalid arguments: {problem}")
+            return self._stopped("Invalid arguments", f": {problem}")
         parked = await self._parking.get(answer.call_id)
         if not (parked and parked.is_for(self._request.caller, "chat")):
             return replies.no_such_question()
@@ -104,13 +104,15 @@ class Conversation:
             try:
                 content = answer.checked_content(question := read_question(parked.question))
             except ValueError as problem:
-                return self._stopped(f"The answer was not taken, and the question is still open. {problem}")
+                return self._stopped(
+                    "The answer was not taken, and the question is still open.", f" {problem}"
+                )
             given = Answered(parked.number, question.message, answer.action)
             take = partial(record.take_answer, given=given, content=content)
             answered = await self._parking.change(parked.id, take)
         if answered is None:
             advice = f" To go on, {replies.repeat(parked)}." if parked.is_open else ""
-            return self._stopped(f"That question is no longer open, so this answer was not used.{advice}")
+            return self._stopped("That question is no longer open, so this answer was not used.", advice)
         log.info("The model answered %s to a question of %r", answer.action, parked.name)
         if answered.stage == "answered" and parked.method != "tools/call":
             return chat.recorded(parked)
@@ -141,11 +143,11 @@ class Conversation:
             elif parked.stage == "person" and (reply := await self._show(parked, can_wait=seconds > 0)):
                 return reply
             elif parked.has_ended or seconds <= 0:
-                return self._stopped(replies.why_closed(parked))
+                return replies.closed(parked)
             else:  # The person is thinking, or an identical call is sending the answer, and may give it back.
                 await self._questions.hold(parked.id, seconds)
             if (current := await self._parking.get(parked.id)) is None:
-                return self._stopped(replies.why_closed(parked, has_expired=True))
+                return replies.closed(parked, has_expired=True)
             parked = current
 
     async def _show(self, parked: ParkedCall, can_wait: bool) -> Response | None:
@@ -234,5 +236,5 @@ class Conversation:
     async def _send(self, method: str, params: Fields) -> Response:
         return await self._server.send(replace(self._request, method=method, params=params), self._notify)
 
-    def _stopped(self, text: str) -> Response:
-        return replies.stopped(self._request.method, text)
+    def _stopped(self, words: str, quoted: str = "") -> Response:
+        return replies.not_taken(self._request.method, words, quoted)

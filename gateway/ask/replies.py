@@ -8,14 +8,16 @@ from msgspec import Raw
 from gateway.ask.browser import has_browser, has_terminal
 from gateway.ask.record import ParkedCall
 from gateway.protocol.errors import Error, RpcError, error
+from gateway.protocol.faults import Cause
 from gateway.protocol.jsonrpc import Response, field, fields, raw
 from gateway.protocol.rounds import next_cursor
-from gateway.telemetry.causes import NO_BROWSER
+from gateway.telemetry.causes import Failure
 from gateway.telemetry.report import WAITING_MARK
 
 NOT_FINISHED = -31000
 """The error code for a prompt or a resource. It is ours, so it lies outside JSON-RPC's reserved range."""
 QUESTION_TOOL, ANSWER_TOOL = "eragate_question", "eragate_answer"
+NO_BROWSER = "eragate could not open a browser"
 TICKET_PREFIX = "eragate-ask-ticket:"
 _UNCACHEABLE = fields(ttlMs=0, cacheScope="private")
 
@@ -35,11 +37,27 @@ def said(text: str, **more: object) -> Response:
     return Response(fields(resultType="complete", content=[{"type": "text", "text": text}], **more))
 
 
-def stopped(method: str, text: str) -> Response:
-    """Say why a call stopped. Without `isError`, a client may check a result against `outputSchema`."""
+def stopped(method: str, text: str, cause: Cause | None = None) -> Response:
+    """Say why a call stopped. The log gets `cause`, which a text that quotes the client must have.
+
+    Without `isError`, a client may check a result against `outputSchema`.
+    """
+    cause = cause or Cause(text, "answer")
     if method != "tools/call":
-        return Response(error=error(NOT_FINISHED, text))
-    return said(text, isError=True)
+        return Failure(error=error(NOT_FINISHED, text), cause=cause)
+    return Failure(said(text, isError=True).result, cause=cause)
+
+
+def not_taken(method: str, words: str, quoted: str) -> Response:
+    return stopped(method, words + quoted, Cause(words, "answer", quoted))
+
+
+def closed(parked: ParkedCall, has_expired: bool = False) -> Response:
+    stage = "expired" if has_expired else parked.stage
+    cause = Cause(f"The call's question is no longer open ({stage})", "answer")
+    if stage == "no_browser":
+        cause = Cause(NO_BROWSER, "browser")
+    return stopped(parked.method, why_closed(parked, has_expired), cause)
 
 
 def waiting(method: str, text: str) -> Response:

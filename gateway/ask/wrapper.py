@@ -28,8 +28,9 @@ from gateway.ask.open_questions import OpenQuestions, Recent
 from gateway.ask.parking import CannotPark
 from gateway.ask.record import ParkedCall, Way, scope_of
 from gateway.front.auth.sites import MCP_PATH, is_private, is_proxied, mount_path
+from gateway.front.failures import internal, response_for
 from gateway.protocol.envelope import MRTR_METHODS, SERVER_INFO, split_meta
-from gateway.protocol.errors import INTERNAL_ERROR, RpcError, error
+from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.jsonrpc import Fields, Response, field, load
 from gateway.protocol.rounds import Round, fingerprint, first_params, is_retry, subject_of
 from gateway.settings.models import CannotRun, Settings, matches
@@ -194,9 +195,9 @@ class AskingUpstream:
         except CannotPark as refusal:
             return replies.stopped(request.method, str(refusal))
         except RpcError as problem:
-            return Response(error=problem.error)
+            return response_for(problem)
         except StoreError as problem:
-            return Response(error=error(INTERNAL_ERROR, f"The server's question cannot be kept. {problem}"))
+            return internal(f"The server's question cannot be kept. {problem}", remedy=problem.cause.remedy)
 
     async def _send_round(
         self, request: Request, notify: Notify, name: str, modes: Modes, way: Way

@@ -99,7 +99,11 @@ async def serve_notes(settings: Settings, stdio: bool, token: str | None) -> Non
 
 async def _serve_http(handler: NotesHandler, settings: Settings) -> None:
     front = Front(fixed_entrance(settings))
-    endpoint = ModernEndpoint(front, lambda *_: Choice("notes", handler), call_logger(settings.log))
+    endpoint = ModernEndpoint(
+        front,
+        lambda *_: Choice("notes", handler),
+        call_logger(settings.log, lambda: settings.log.server_errors),
+    )
     front.route("POST", MCP_PATH, endpoint.post)
     async with _listening(front, handler):
         log.info("listening on %s%s", front.url, MCP_PATH)

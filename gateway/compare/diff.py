@@ -20,6 +20,7 @@ from gateway.compare.paths import Path
 from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION
 from gateway.protocol.errors import METHOD_NOT_FOUND
 from gateway.protocol.jsonrpc import Response, encode, load
+from gateway.telemetry.causes import ID_IN_JSON
 
 Kind = Literal["value", "type", "missing", "added", "outcome"]
 """`missing`: only A has it. `added`: only B has it. `outcome`: one is a result and the other a failure."""
@@ -83,7 +84,8 @@ def differences(
 
 
 def document_of(response: Response, questions: Sequence[Question]) -> dict[str, Any]:
-    document: dict[str, Any] = load(encode({"error": response.error} if response.error else response.result))
+    written = encode({"error": response.error} if response.error else response.result)
+    document: dict[str, Any] = load(ID_IN_JSON.sub(b"", written))
     # Some SDKs write out default values that others leave out.
     for name, default in (("isError", False), ("nextCursor", None), ("_meta", None), ("_meta", {})):
         if document.get(name, UNSET) == default:

@@ -2,11 +2,13 @@
 
 import logging
 
+from msgspec.structs import replace
+
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError, ServerRefusal, error
 from gateway.protocol.faults import Cause, Fault, Outcome, Remedy
 from gateway.protocol.jsonrpc import Response, fields
 from gateway.store.base import StoreError, StoreFull
-from gateway.telemetry.causes import Failure, cause_of
+from gateway.telemetry.causes import Failure, cause_of, identified
 from gateway.telemetry.report import outcome_of
 from gateway.upstream.seam import UNKNOWN_OUTCOME, OutcomeUnknown, UpstreamFault
 
@@ -21,9 +23,12 @@ def explain(problem: Exception, method: str = "") -> tuple[Failure, Outcome]:
     """The client's response and the call's outcome, which the caller must report."""
     response = response_for(problem, method)
     if not isinstance(problem, Fault):
-        log.error("Unexpected failure in a call", exc_info=problem)
+        response.cause = identified(response.cause)
+        log.error("Unexpected failure in a call (error id %s)", response.cause.id, exc_info=problem)
         return response, "failed"
-    problem.is_reported = True
+    # The fault may be raised on, and become an answer elsewhere.
+    problem.is_reported, problem.cause = True, identified(problem.cause)
+    response.cause = replace(response.cause, id=problem.cause.id)
     return response, problem.outcome or outcome_of(response)
 
 
@@ -38,7 +43,7 @@ def response_for(problem: Exception, method: str = "") -> Failure:
             return Failure(error=problem.error, cause=problem.cause)
         case UpstreamFault(cause=cause):
             if isinstance(problem, OutcomeUnknown):
-                cause = Cause(cause.words + UNKNOWN_OUTCOME, cause.remedy, cause.quoted)
+                cause = replace(cause, words=cause.words + UNKNOWN_OUTCOME)
             status = problem.status if problem.status in (429, 503) else 502
             return Failure(error=problem.as_error(), status=status, cause=cause)
         case StoreFull(scarce="sessions"):

@@ -16,7 +16,7 @@ from gateway.protocol.headers import EVENT_STREAM, JSON
 from gateway.protocol.jsonrpc import Id, encode_response
 from gateway.protocol.reading import Malformed
 from gateway.quota import SMALL_BYTES
-from gateway.telemetry.causes import Failure
+from gateway.telemetry.causes import Failure, with_id
 from gateway.upstream.seam import Caller, Challenge
 
 Endpoint = Callable[[web.Request, Caller], Awaitable[web.StreamResponse]]
@@ -44,6 +44,13 @@ class RefusalResponse(web.Response):
     ) -> None:
         super().__init__(body=encode_response(id, failure), status=status, headers=headers, content_type=JSON)
         self.cause: Cause | None = failure.cause
+        self.tool: str | None = None
+        self._id = id
+        self._error = failure.error
+
+    def show_id(self, error_id: str) -> None:
+        failure = Failure(error=self._error, cause=Cause("", id=error_id))
+        self.body = encode_response(self._id, with_id(failure))
 
     @property
     def needs_challenge(self) -> bool:
@@ -85,6 +92,8 @@ def refusal_for(problem: Exception) -> RefusalResponse:
             headers = {"WWW-Authenticate": problem.header} if problem.header else None
             response = Refusal(problem.status, str(problem), headers).response()
             response.cause = None if problem.is_reported else problem.cause
+            if problem.is_reported:
+                response.show_id(problem.cause.id)
             return response
     cause = explain(problem)[0].cause
     return Refusal(503, cause.words, RETRY_SOON, remedy=cause.remedy, quoted=cause.quoted).response()

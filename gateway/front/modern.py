@@ -42,7 +42,7 @@ from gateway.protocol.jsonrpc import (
 )
 from gateway.protocol.reading import Malformed, decode
 from gateway.quota import Quota
-from gateway.telemetry.causes import cause_of
+from gateway.telemetry.causes import with_id
 from gateway.telemetry.report import (
     CallReport,
     Client,
@@ -201,9 +201,12 @@ class ModernEndpoint:
         try:
             response = await self._send(chosen.upstream, call, reply)
             outcome, asked = outcome_of(response), leaves_question_open(response)
-            cause = None if outcome == "ok" else cause_of(response)
+            if outcome != "ok":
+                response = with_id(response)
+                cause = response.cause
         except Exception as problem:
-            response, outcome = explain(problem)
+            failure, outcome = explain(problem)
+            response = with_id(failure)
             cause = response.cause
             if isinstance(problem, Challenge) and not reply.is_streaming:
                 raise

@@ -1,7 +1,7 @@
 """The HTTP servers for clients and for operators. Every MCP route is behind the gate."""
 
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import cached_property
 
 from aiohttp import web
@@ -130,17 +130,21 @@ class Front:
         mounts = self.entrance().resources
         paths = [MCP_PATH] * ("" in mounts) + [f"/NAME{MCP_PATH}, for the server NAME"] * any(mounts)
         cause = Cause(f"Not found. The MCP endpoint is {', or '.join(paths)}", "client_url")
-        self._note_refusal(request, 404, cause)
-        return web.Response(status=404, text=f"{cause}\n")
+        self.refused(report := http_refusal(cause, 404, *_described_request(request)))
+        return web.Response(status=404, text=f"{cause} (error id {report.id})\n")
 
-    def _note_refusal(self, request: web.Request, status: int, cause: Cause | None) -> None:
-        path = request.rel_url.raw_path
-        self.refused(http_refusal(cause, status, request.method, path, request.headers, request.remote))
+    def _note_refusal(self, request: web.Request, response: RefusalResponse, caller: Caller | None) -> None:
+        report = http_refusal(response.cause, response.status, *_described_request(request))
+        report.principal = caller.principal if caller else None
+        report.tool = response.tool or report.tool
+        self.refused(report)
+        if response.cause:
+            response.show_id(report.id)
 
     async def _dispatch(self, place: _Place, request: web.Request) -> web.StreamResponse:
         headers, method, connection = request.headers, request.method, connection_of(request)
         endpoints, resource = place
-        gate = resource.gate
+        gate, caller = resource.gate, None
         self.posts_begun += method == "POST"
         try:
             if origin := headers.get("Origin"):
@@ -157,10 +161,10 @@ class Front:
                 raise too_many_connections(connection.all_open)
             response = await endpoints[method](request, caller)
             if type(response) is RefusalResponse:
-                self._note_refusal(request, response.status, response.cause)
+                self._note_refusal(request, response, caller)
         except (Refusal, *EXPECTED_FAILURES) as problem:
             response = refusal_for(problem)
-            self._note_refusal(request, response.status, response.cause)
+            self._note_refusal(request, response, caller)
             if response.needs_challenge:
                 base_url = gate.sites.base_url(headers, request.remote)
                 resource.add_challenge(response, base_url, _resource_of(request.rel_url.path_safe))
@@ -215,6 +219,10 @@ class Front:
     async def _readiness(self, request: web.Request) -> web.Response:
         problems = [problem for check in self.readiness_checks if (problem := check())]
         return web.Response(status=503 if problems else 200, text="\n".join(problems or ["ready"]) + "\n")
+
+
+def _described_request(request: web.Request) -> tuple[str, str, Mapping[str, str], str | None]:
+    return request.method, request.rel_url.raw_path, request.headers, request.remote
 
 
 def _resource_of(path: str) -> str:

@@ -45,6 +45,10 @@ class Cause(Struct, frozen=True, gc=False):
     remedy: Remedy = "trace"
     quoted: str = ""
     """What a client is told after `words`. It may hold a peer's words, which can repeat arguments."""
+    is_servers: bool = False
+    """The client gets the server's own error or result, whose words are in `quoted`."""
+    id: str = ""
+    """What the client's error and the log's line have in common."""
 
     def __str__(self) -> str:
         return self.words

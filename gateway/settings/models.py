@@ -341,6 +341,7 @@ class Log(Section):
     format: Literal["text", "json"] = "text"
     level: Literal["debug", "info", "warning", "error"] = "info"
     trace: Path | None = None
+    server_errors: bool = False
 
 
 class Notes(Section):

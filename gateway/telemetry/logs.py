@@ -5,6 +5,9 @@ import json
 import logging
 import re
 import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from gateway.settings.models import Log
 from gateway.settings.secrets import SECRETS
@@ -34,13 +37,15 @@ def configure_logging(settings: Log) -> None:
     logging.captureWarnings(True)
 
 
-def call_logger(settings: Log) -> Observer:
-    """An observer that logs one line for each call."""
+def call_logger(settings: Log, quotes: Callable[[], bool] = lambda: False) -> Observer:
+    """An observer that logs one line for each call. `quotes` gives `log.server_errors` as it is now."""
     lowest = logging.getLevelNamesMapping()[settings.level.upper()]
 
     def observe(report: CallReport) -> None:
         level = logging.WARNING if report.outcome == "failed" else logging.INFO
         if level >= lowest:
+            if report.cause and not quotes():
+                report = replace(report, cause=replace(report.cause, quoted=""))
             log.log(level, "call", extra={"call": report})
 
     return observe
@@ -48,9 +53,9 @@ def call_logger(settings: Log) -> Observer:
 
 def _call_words(report: CallReport) -> str:
     client = report.client
-    words = [_word(report.method), report.outcome]
+    words = [word(report.method), report.outcome]
     if report.tool is not None:
-        words.append(f"tool={_word(report.tool)}")
+        words.append(f"tool={word(report.tool)}")
     if report.asked:
         words.append("asked=true")
     words.append(f"server_ms={report.server_seconds * 1000:.1f}")
@@ -58,15 +63,14 @@ def _call_words(report: CallReport) -> str:
         words.append(f"person_ms={report.person_seconds * 1000:.0f}")
     if report.mount:
         words.append(f"mount={report.mount}")
-    words.append(f"upstream={_word(report.upstream)}")
+    words.append(f"upstream={word(report.upstream)}")
     if report.principal is not None:
-        words.append(f"principal={_word(report.principal)}")
-    words.append(f"client={_word(client.name)}/{_word(client.version)}")
-    words.append(f"protocol={_word(client.protocol)} transport={client.transport}")
+        words.append(f"principal={word(report.principal)}")
+    words.append(f"client={word(client.name)}/{word(client.version)}")
+    words.append(f"protocol={word(client.protocol)} transport={client.transport}")
     if report.capabilities is not None:
-        words.append(f"capabilities={_word(','.join(report.capabilities), CAUSE_CHARACTERS)}")
-    if report.cause:
-        words.append(f"cause={_word(report.cause.words, CAUSE_CHARACTERS)}")
+        words.append(f"capabilities={word(','.join(report.capabilities), CAUSE_CHARACTERS)}")
+    words += [f"{name}={word(text, CAUSE_CHARACTERS)}" for name, text in _failure(report).items()]
     return " ".join(words)
 
 
@@ -94,12 +98,17 @@ def _call_fields(report: CallReport) -> dict[str, object]:
         entry["mount"] = report.mount
     if report.capabilities is not None:
         entry["capabilities"] = _shorten(",".join(report.capabilities), CAUSE_CHARACTERS)
-    if report.cause:
-        entry["cause"] = _shorten(report.cause.words, CAUSE_CHARACTERS)
-    return entry
+    return entry | {name: _shorten(text, CAUSE_CHARACTERS) for name, text in _failure(report).items()}
 
 
-def _word(name: str, limit: int = NAME_CHARACTERS) -> str:
+def _failure(report: CallReport) -> dict[str, str]:
+    if not (cause := report.cause):
+        return {}
+    known = {"error_id": cause.id, "cause": cause.words, "server_error": cause.quoted.lstrip(".: ")}
+    return {name: text for name, text in known.items() if text}
+
+
+def word(name: str, limit: int = NAME_CHARACTERS) -> str:
     """A name as it is if it cannot be taken for another field, else in quotes."""
     name = _shorten(name, limit)
     if name.isprintable() and _PLAIN_WORD.fullmatch(name):

@@ -5,7 +5,8 @@ import re
 from collections.abc import Mapping
 
 from gateway.protocol.faults import Cause
-from gateway.telemetry.logs import NAME_CHARACTERS
+from gateway.protocol.headers import METHOD_HEADER, NAME_HEADER
+from gateway.telemetry.logs import NAME_CHARACTERS, word
 from gateway.telemetry.report import RefusalReport
 
 log = logging.getLogger("eragate")
@@ -20,7 +21,8 @@ def http_refusal(
     path = path.partition("?")[0]
     mount = path.removesuffix("/").rpartition("/")[0][1:]
     request = f"{method} {_KEY_IN_PATH.sub('...', path)}"[:NAME_CHARACTERS]
-    return RefusalReport(cause, request, headers.get("User-Agent", ""), mount, status, peer)
+    tool = headers.get(NAME_HEADER) if headers.get(METHOD_HEADER) == "tools/call" else None
+    return RefusalReport(cause, request, headers.get("User-Agent", ""), mount, status, peer, tool=tool)
 
 
 def log_refusal(report: RefusalReport) -> None:
@@ -29,7 +31,13 @@ def log_refusal(report: RefusalReport) -> None:
     sender = report.peer or "a client"
     if report.client:
         sender += f" ({report.client[:NAME_CHARACTERS]!a})"
-    cause = str(report.cause)
-    log.log(
-        level, "Refused %s from %s%s: %s", report.request, sender, status, cause, extra={"refusal": cause}
-    )
+    cause = f"{report.cause} (error id {report.id})"
+    known = {
+        "mount": _KEY_IN_PATH.sub("...", report.mount),
+        "tool": report.tool,
+        "principal": report.principal,
+    }
+    details = "".join(f" {name}={word(value)}" for name, value in known.items() if value)
+    # A verified user could fill the log with calls just as well, so theirs are not summed up.
+    extra = {"refusal": None if report.principal else cause}
+    log.log(level, "Refused %s from %s%s: %s%s", report.request, sender, status, cause, details, extra=extra)

@@ -1,13 +1,15 @@
 """The report on each finished call, for the log, the metrics and the status page."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from hashlib import sha256
 from typing import Literal
 
 from msgspec import Raw, Struct
 
 from gateway.protocol.errors import INTERNAL_ERROR, RpcError
 from gateway.protocol.faults import Cause, Outcome
-from gateway.protocol.jsonrpc import Response, load, raw
+from gateway.protocol.jsonrpc import Message, Response, field, load, raw
 
 UNDETECTED = "(undetected)"
 """The upstream in the report of a request that ended before a probe had found it a server."""
@@ -69,6 +71,14 @@ class RefusalReport(Struct, gc=False):
     mount: str = ""
     status: int = 0
     peer: str | None = None
+    principal: str | None = None
+    tool: str | None = None
+
+    @property
+    def id(self) -> str:
+        """Equal refusals have one id, since the log only counts their repeats."""
+        seen = str(self.cause), self.request, self.client, self.mount, self.peer, self.principal, self.tool
+        return sha256(ascii(seen).encode()).hexdigest()[:8]
 
 
 Observer = Callable[[CallReport], None]
@@ -86,6 +96,12 @@ def capability_names(declared: Raw | None) -> tuple[str, ...]:
         if isinstance(value, dict):
             names += [f"{name}.{key}" for key, it in value.items() if it not in (False, None)] or [name]
     return tuple(sorted(names))
+
+
+def tool_of(message: Message) -> str | None:
+    with suppress(RpcError):
+        return field(message.params or {}, "name", str) if message.method == "tools/call" else None
+    return None
 
 
 def outcome_of(response: Response) -> Outcome:

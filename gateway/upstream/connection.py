@@ -16,6 +16,7 @@ from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from gateway.aiohttp_internals import RepeatedPost
+from gateway.protocol.errors import Error
 from gateway.protocol.faults import Remedy
 from gateway.settings.models import CannotRun, Limits, UpstreamSettings
 from gateway.settings.secrets import SECRETS
@@ -47,7 +48,7 @@ else:
     _TCP_KEEPIDLE = socket.TCP_KEEPIDLE
 
 _REMEDIES: dict[int, Remedy] = {404: "upstream_url", 405: "upstream_url", 421: "server_host"}
-_TURNED_AWAY = frozenset({301, 302, 307, 308, 400, 404, 405, 406, 407, 410, 413, 414, 415, 421, 431})
+_TURNED_AWAY = frozenset({301, 302, 307, 308, 400, 404, 405, 406, 407, 410, 413, 414, 415, 421, 429, 431})
 _BROKEN = (aiohttp.ClientError, HttpProcessingError)
 
 
@@ -270,11 +271,21 @@ def no_response_fault(response: aiohttp.ClientResponse, what: str = "no JSON-RPC
     remedy: Remedy = "upstream_url" if status // 100 == 3 else _REMEDIES.get(status, "trace")
     kind = NotSent if status in _TURNED_AWAY else OutcomeUnknown
     return kind(
-        f"The server answered HTTP {status} with {what}",
+        f"The server answered HTTP {status} with {what}{_wait_in(response)}",
         status,
         _retry_after(response.headers),
         remedy=remedy,
     )
+
+
+def with_wait(error: Error | None, response: aiohttp.ClientResponse) -> Error | None:
+    """A server's error with its `Retry-After`, since no model reads a header."""
+    return error and Error(error.code, error.message + _wait_in(response), error.data)
+
+
+def _wait_in(response: aiohttp.ClientResponse) -> str:
+    seconds = _retry_after(response.headers)
+    return f" (wait {seconds:g} s before trying again)" if seconds else ""
 
 
 def _challenge_in(response: aiohttp.ClientResponse) -> str | None:

@@ -23,7 +23,7 @@ from gateway.protocol.jsonrpc import Response, field
 from gateway.protocol.reading import Malformed, decode
 from gateway.quota import SMALL_BYTES, Account, described
 from gateway.settings.models import Limits
-from gateway.upstream.connection import Connection, no_response_fault
+from gateway.upstream.connection import Connection, no_response_fault, with_wait
 from gateway.upstream.seam import Notify, OutcomeUnknown, Request
 from gateway.upstream.wire import (
     SilenceLimit,
@@ -211,7 +211,7 @@ async def _response_in(reply: ClientResponse, id: int, body: bytes) -> Response:
     if not is_response_to(message, id):
         raise no_response_fault(reply)
     message = without_secrets(message)
-    return Response(message.result, message.error, reply.status)
+    return Response(message.result, with_wait(message.error, reply), reply.status)
 
 
 async def _follow_stream(

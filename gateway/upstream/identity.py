@@ -10,6 +10,7 @@ from importlib.metadata import version
 from typing import NamedTuple, Protocol
 
 import aiohttp
+from msgspec.structs import replace
 
 from gateway.protocol.envelope import TRACE_KEYS
 from gateway.protocol.errors import Error
@@ -66,6 +67,7 @@ class Denial(Challenge):
     def __init__(self, rejection: Rejection) -> None:
         super().__init__(403, None, "The request was denied (HTTP 403)", quoted=rejection.quoted)
         self._error = rejection.error
+        self.cause = replace(self.cause, is_servers=rejection.error is not None)
 
     def as_error(self) -> Error:
         return self._error or super().as_error()

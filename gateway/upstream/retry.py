@@ -94,7 +94,7 @@ def _may_repeat(request: Request, problem: BaseException | None) -> bool:
     # Whoever listens must learn of every break, to catch up after it.
     if not isinstance(problem, UpstreamFault) or request.method == LISTEN:
         return False
-    if isinstance(problem, NotSent):
+    if isinstance(problem, NotSent) and problem.status != 429:
         return problem.status is None
     return (
         request.method in _READS

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager, suppress
 from itertools import count
 from subprocess import PIPE
 
+from tests.support.error_ids import without_id
 from tests.support.peers import ROOT
 from tests.support.waiting import PATIENCE, eventually, expecting
 
@@ -31,7 +32,7 @@ class StdioHost:
         async with expecting("a response", self._seconds):
             while "id" not in (message := json.loads(await self.process.stdout.readline())):
                 pass
-        return message
+        return without_id(message)
 
     async def ask(self, method, **params):
         self.send(method, **params)

@@ -18,6 +18,7 @@ import aiohttp
 from multidict import CIMultiDict
 
 from gateway.protocol import sse
+from tests.support.error_ids import without_id
 from tests.support.schemas import validate_message
 from tests.support.waiting import expecting
 
@@ -25,7 +26,10 @@ CAPABILITIES = {"roots": {"listChanged": True}, "sampling": {}, "elicitation": {
 
 
 class Reply:
-    """One HTTP exchange. `messages` and `events` record what has arrived; the methods read it in order."""
+    """One HTTP exchange. `messages` and `events` record what has arrived; the methods read it in order.
+
+    What they give has no error id.
+    """
 
     def __init__(self, pending, sent=None):
         self.sent = sent if isinstance(sent, list) else [sent] if isinstance(sent, dict) else []
@@ -58,7 +62,7 @@ class Reply:
         """The next message, which must have this method if one is given."""
         while not (event := await self.event()).data:
             pass
-        message = json.loads(event.data)
+        message = without_id(json.loads(event.data))
         assert method is None or message.get("method") == method, message
         return message
 
@@ -78,7 +82,7 @@ class Reply:
         await self._until(self._reader.done, "the response to end")
         self._reader.result()
         unread, self._unread = self._unread, []
-        return [json.loads(event.data) for event in unread if event.data]
+        return [without_id(json.loads(event.data)) for event in unread if event.data]
 
     async def saw(self, data):
         """Wait for these bytes in the body, such as a keep-alive comment."""

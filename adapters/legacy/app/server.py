@@ -6,6 +6,8 @@ from contextlib import suppress
 from typing import cast
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
 from adapters.legacy.app.mandated import remove_mandated_differences
 from adapters.legacy.app.tapped import TappedLink
 from adapters.legacy.lift.parked import SignalRouter
@@ -21,6 +23,7 @@ from adapters.legacy.settings import LegacySettings, with_legacy_keys
 from gateway.app.several_processes import why_not_held
 from gateway.background import Usage
 from gateway.compare.diff import Level
+from gateway.front.failures import response_for
 from gateway.login.sign_in import sign_in_of
 from gateway.migration.meter import MeasuredUpstream, Meter
 from gateway.protocol.errors import RpcError
@@ -135,7 +138,7 @@ class LiftedServer:
             with self.usage:
                 return await self.stack.send(request, notify)
         except RpcError as refusal:
-            return Response(error=refusal.error, status=503 if isinstance(refusal, NoRoom) else None)
+            return replace(response_for(refusal), status=503 if isinstance(refusal, NoRoom) else None)
 
     async def close(self) -> None:
         await self.stack.close()

@@ -23,7 +23,7 @@ from contextlib import suppress
 from time import time
 from typing import Literal, Self
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from adapters.legacy.calls import record as steps
 from adapters.legacy.calls.call import CallHost
@@ -33,10 +33,10 @@ from adapters.legacy.calls.stored import StoredCall, Transition
 from gateway.front.auth.gate import is_same_user
 from gateway.front.failures import explain, internal
 from gateway.protocol.faults import Cause, Outcome
-from gateway.protocol.jsonrpc import Fields, Id, Message, Response, encode_response
+from gateway.protocol.jsonrpc import Fields, Id, Message, Response, encode_response, raw
 from gateway.protocol.rounds import ROOTS
 from gateway.store.base import StoreError, StoreFull
-from gateway.telemetry.causes import cause_of
+from gateway.telemetry.causes import after_answers, with_id
 from gateway.telemetry.report import outcome_of
 from gateway.upstream.seam import Caller, Challenge
 
@@ -71,6 +71,8 @@ class CallDriver(Struct, eq=False):
     claimed: CallRecord | None = None
     open_question: Id | None = None
     """A relayed server's question, for as long as this process has seen no answer to it."""
+    _action: Raw | None = None
+    """What the client did with a relayed server's last form."""
     _features: tuple[str, ...] = ()
     _waited_seconds: float = 0
     _began: float = 0
@@ -160,6 +162,10 @@ class CallDriver(Struct, eq=False):
 
     def note_question(self, id: Id | None) -> None:
         self.open_question = id
+
+    def note_answer(self, result: Fields) -> None:
+        self.open_question = None
+        self._action = raw({"action": result["action"]}) if "action" in result else None
 
     def note_wait(self, seconds: float) -> None:
         self._waited_seconds += seconds
@@ -273,10 +279,11 @@ class CallDriver(Struct, eq=False):
     async def _run(self) -> None:
         runner = self._runner
         try:
-            result = await self._host.serve(self)
-            if isinstance(result, NeedsAnswers):
+            served = await self._host.serve(self)
+            if isinstance(served, NeedsAnswers):
                 self._state = "asking"
-                return await self._ask(result, runner)
+                return await self._ask(served, runner)
+            result = after_answers(self._action, served)
             outcome = outcome_of(result)
         except Exception as problem:
             result, outcome = explain(problem, self.method)
@@ -291,7 +298,8 @@ class CallDriver(Struct, eq=False):
                 until=self._store_deadline,
             )
         if outcome != "ok":
-            self.cause = cause_of(result)
+            result = with_id(result)
+            self.cause = result.cause
         self._report(outcome, time() - self._began)
         channel, self._channel, self._task, self._state = self._channel, None, None, "done"
         self._host.release(self)
@@ -376,7 +384,11 @@ class CallDriver(Struct, eq=False):
             self._request_id, self.method, self.tool = record.request_id, record.method, record.tool
             if before and record.outcome:
                 self._features = tuple({*self._features, *record.features})
-                self.cause = Cause(record.cause, record.remedy) if record.cause else None
+                self.cause = (
+                    Cause(record.cause, record.remedy, record.quoted, id=record.error_id)
+                    if record.cause
+                    else None
+                )
                 self._report(record.outcome, record.server_seconds, record.person_seconds)
                 if before.phase == "waiting":
                     self.work = before.work

@@ -29,7 +29,7 @@ from gateway.protocol.jsonrpc import (
     fields,
 )
 from gateway.protocol.rounds import CAPABILITY_OF
-from gateway.telemetry.causes import cause_of
+from gateway.telemetry.causes import with_id
 from gateway.upstream.rounds import Place
 
 FORMAT: Literal[1] = 1
@@ -121,6 +121,8 @@ class CallRecord(Struct, frozen=True, omit_defaults=True):
     features: tuple[str, ...] = ()
     cause: str = ""
     remedy: Remedy = "trace"
+    quoted: str = ""
+    error_id: str = ""
 
 
 class Lease(Struct, frozen=True, gc=False):
@@ -218,8 +220,13 @@ def conclude(record: CallRecord, response: Response, outcome: Outcome, now: floa
     """End a call in any phase. The response is its last message."""
     if record.phase == "done":
         return record, []
-    ended = _end(record, outcome, now, None if outcome == "ok" else cause_of(response))
-    return ended, [*_withdrawals(record), encode_response(record.request_id, response)]
+    if outcome != "ok":
+        response = with_id(response)
+        cause = response.cause
+        record = replace(
+            record, cause=cause.words, remedy=cause.remedy, quoted=cause.quoted, error_id=cause.id
+        )
+    return _end(record, outcome, now), [*_withdrawals(record), encode_response(record.request_id, response)]
 
 
 def cancel(record: CallRecord, now: float) -> Step:
@@ -251,9 +258,7 @@ def _give_up(record: CallRecord, reason: str, now: float, quoted: str = "") -> S
     return conclude(record, for_model(record.method, cause), "unanswered", now)
 
 
-def _end(record: CallRecord, outcome: Outcome, now: float, cause: Cause | None = None) -> CallRecord:
-    if cause:
-        record = replace(record, cause=cause.words, remedy=cause.remedy)
+def _end(record: CallRecord, outcome: Outcome, now: float) -> CallRecord:
     spent = "person_seconds" if record.phase == "waiting" else "server_seconds"
     total = {spent: getattr(record, spent) + now - record.since}
     return replace(record, phase="done", outcome=outcome, work=None, prompts={}, answers=[], **total)

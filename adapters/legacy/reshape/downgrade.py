@@ -21,6 +21,7 @@ from gateway.protocol import errors
 from gateway.protocol.envelope import LIST_KEYS, MODERN_VERSION, PROGRESS_TOKEN, SERVER_INFO
 from gateway.protocol.errors import Error
 from gateway.protocol.jsonrpc import NULL, Fields, field, fields, load, raw
+from gateway.telemetry.causes import STATE_REFUSED
 
 RESOURCE_NOT_FOUND = -32002
 REMEMBERED_LISTS, REMEMBERED_BYTES = 16, 4 << 20
@@ -35,10 +36,6 @@ _OPTIONAL_IN_ITEMS = frozenset(
     | {"outputSchema", "required", "size", "title", "websiteUrl"}
 )
 _IN_CONTENT = frozenset({"audio", "resource_link", "last_modified", "title", "icons"})
-_STATE_REFUSED = (
-    "The server no longer accepts the state of this call: it expired while the question was open, or the "
-    "server restarted and did not keep its state key. The answer was not used; make the call again"
-)
 
 _TICK = 0.001
 
@@ -187,7 +184,7 @@ def error(method: str, error: Error) -> Error:
     code, message, data = error.code, error.message, _details(error)
     if code == errors.INVALID_PARAMS and data.get("reason") == "invalid_request_state":
         # The official 2.x SDKs give this reason. The client never saw the state, so it is not at fault.
-        code, message = errors.INTERNAL_ERROR, _STATE_REFUSED
+        code, message = errors.INTERNAL_ERROR, STATE_REFUSED
     elif code == errors.INVALID_PARAMS and method == "resources/read" and "uri" in data:
         code = RESOURCE_NOT_FOUND
     elif code == errors.MISSING_CAPABILITY:

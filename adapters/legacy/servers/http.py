@@ -32,7 +32,7 @@ from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION
 from gateway.protocol.jsonrpc import Message, Response, encode
 from gateway.protocol.reading import Malformed, decode_all
 from gateway.settings.models import Limits
-from gateway.upstream.connection import no_response_fault
+from gateway.upstream.connection import no_response_fault, with_wait
 from gateway.upstream.http import is_event_stream
 from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, UpstreamFault
 from gateway.upstream.wire import SilenceLimit, TooLarge, is_response_to, without_secrets
@@ -86,7 +86,7 @@ class StreamableLink:
                     else:
                         await self._check_session(reply, remote, caller)
                     if response := await inbox.read(self._access.events(reply, silence, caller.account)):
-                        return response
+                        return Response(response.result, with_wait(response.error, reply))
                     if is_event_stream(reply):
                         raise no_response_fault(reply, "a stream that ended before its response")
                     raise no_response_fault(reply)

@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from adapters.legacy.calls.driver import CallDriver
 from adapters.legacy.settings import LegacySettings
 from gateway.background import BackgroundTasks, until
@@ -10,6 +12,7 @@ from gateway.front.failures import DRAINED, EXPECTED_FAILURES, explain, internal
 from gateway.protocol.faults import Fault
 from gateway.protocol.jsonrpc import Response
 from gateway.quota import Hold, Quota
+from gateway.telemetry.causes import with_id
 from gateway.telemetry.report import Observer, RefusalObserver, RefusalReport
 from gateway.upstream.seam import Caller
 
@@ -49,8 +52,12 @@ class Runtime:
         failure, _ = explain(problem)
         if is_new:
             client = caller.headers.get("User-Agent", "")
-            self.refused(RefusalReport(failure.cause, "a message", client, caller.mount))
-        return failure
+            report = RefusalReport(
+                failure.cause, "a message", client, caller.mount, principal=caller.principal
+            )
+            self.refused(report)
+            failure.cause = replace(failure.cause, id=report.id)
+        return with_id(failure)
 
     async def finish_calls(self, deadline: float) -> None:
         """Wait for the calls of this moment, and for any whose answer can only come here."""

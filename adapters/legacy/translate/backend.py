@@ -193,9 +193,11 @@ class Translate:
         call, session = exchange.call, exchange.session
         if waits_for_answer(response):
             call.note_feature(ASKED)
+        cause = cause_of(response)
         if response.error:
             told = advised(self._side.ask, downgrade.error(call.method, response.error))
-            cause = cause_of(response)
+            if cause and told.message != response.error.message:
+                cause = replace(cause, is_servers=False)
             return Failure(error=told, cause=cause) if cause else Response(error=told)
         result, wrapped = response.result or {}, False
         if call.tool is not None:
@@ -205,7 +207,8 @@ class Translate:
                 result = await _with_later_pages(exchange, result)
             if call.method == "tools/list" and "roots" in load(session.record.capabilities):
                 result = self._policy.show_optional(result, self._tools_without_roots())
-        return Response(downgrade.result(call.method, result, session.features, wrapped))
+        result = downgrade.result(call.method, result, session.features, wrapped)
+        return Failure(result, cause=cause) if cause else Response(result)
 
     def _tools_without_roots(self) -> Collection[str]:
         return ()

@@ -22,7 +22,8 @@ from gateway.protocol.jsonrpc import Id, Message, Response, encode_request, enco
 from gateway.protocol.reading import Malformed, decode, split
 from gateway.quota import SMALL_BYTES, Hold
 from gateway.settings.models import Limits
-from gateway.telemetry.report import CallReport, Client
+from gateway.telemetry.causes import with_id
+from gateway.telemetry.report import CallReport, Client, tool_of
 from gateway.upstream.seam import Caller, Challenge, NotSent, OutcomeUnknown
 
 log = logging.getLogger("eragate")
@@ -99,12 +100,13 @@ async def request(
         return call
     else:
         refusal = internal(f"{account.budget.refusal}; the call was not run", remedy="limit")
+    refusal = with_id(refusal)
     report = CallReport(
         session.client,
         caller.principal,
         session.record.side.upstream,
         method,
-        None,
+        tool_of(message),
         "refused",
         0,
         mount=caller.mount,

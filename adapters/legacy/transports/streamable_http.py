@@ -27,6 +27,7 @@ from gateway.protocol import sse
 from gateway.protocol.headers import EVENT_STREAM, JSON, SESSION_HEADER, VERSION_HEADER
 from gateway.protocol.jsonrpc import Id, Message, Response, encode_response
 from gateway.protocol.reading import Malformed, decode, is_batch
+from gateway.telemetry.report import tool_of
 from gateway.upstream.identity import Denial
 from gateway.upstream.seam import Caller, Challenge
 
@@ -165,7 +166,9 @@ class StreamableHttp:
                 return await _call(request, caller, session, id, message)
             return await self._without_session(request, caller, id, message)
         except Refusal as refusal:
-            return refusal.response(id)
+            refused = refusal.response(id)
+            refused.tool = tool_of(message)
+            return refused
         except EXPECTED_FAILURES as problem:
             if id is None or (isinstance(problem, Challenge) and not isinstance(problem, Denial)):
                 raise

@@ -53,7 +53,7 @@ class LimitedConnection(ServerConnection):
     """Counts each message from its first byte until it is `taken`. With no room, it closes with 1013."""
 
     caller: Caller
-    _note_refusal: Callable[[Cause], None]
+    _note_refusal: Callable[[Cause], object]
 
     def __init__(self, all_open: OpenConnections, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -71,7 +71,7 @@ class LimitedConnection(ServerConnection):
     def is_sending(self) -> bool:
         return False  # Closing a WebSocket waits for its messages.
 
-    def claim(self, caller: Caller, note_refusal: Callable[[Cause], None]) -> None:
+    def claim(self, caller: Caller, note_refusal: Callable[[Cause], object]) -> None:
         """Raises `Refusal` if that caller may have no more connections."""
         self.caller, self.hold, self._note_refusal = caller, Hold(caller.account), note_refusal
         if not (self.transport.is_closing() or self._all_open.claim(self, caller.account)):
@@ -181,14 +181,14 @@ class WebSockets:
         resources = self._entrance().resources
         headers, peer = CIMultiDict(request.headers.raw_items()), connection.remote_address[0]
 
-        def note(status: int, cause: Cause | None) -> None:
-            self._sessions.runtime.refused(
-                http_refusal(cause, status, "WebSocket", request.path, headers, peer)
-            )
+        def note(status: int, cause: Cause | None) -> str:
+            report = http_refusal(cause, status, "WebSocket", request.path, headers, peer)
+            self._sessions.runtime.refused(report)
+            return f" (error id {report.id})\n" if cause else "\n"
 
         if (mount := _mount_at(request.path, resources)) is None:
-            note(404, cause := Cause("There is no such server: connect to /NAME/mcp", "client_url"))
-            return connection.respond(HTTPStatus.NOT_FOUND, f"{cause}\n")
+            cause = Cause("There is no such server: connect to /NAME/mcp", "client_url")
+            return connection.respond(HTTPStatus.NOT_FOUND, f"{cause}{note(404, cause)}")
         resource = resources[mount]
         try:
             caller = await resource.gate.admit(headers, peer)
@@ -196,12 +196,12 @@ class WebSockets:
             connection.claim(self._front.accounts.attach(caller, peer), partial(note, 503))
         except (Refusal, Challenge) as problem:
             refused = refusal_for(problem)
-            note(refused.status, refused.cause)
+            ending = note(refused.status, refused.cause)
             if refused.needs_challenge:
                 base_url = self._http_base_url(resource.gate.sites.base_url(headers, peer))
                 resource.add_challenge(refused, base_url, mount_path(mount) + MCP_PATH)
             del refused.headers["Content-Type"]
-            response = connection.respond(HTTPStatus(refused.status), f"{problem}\n")
+            response = connection.respond(HTTPStatus(refused.status), f"{problem}{ending}")
             response.headers.update(refused.headers)
             return response
         # These are set for each connection, not for the listener, so that they follow a reload.

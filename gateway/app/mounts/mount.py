@@ -20,7 +20,9 @@ from gateway.login.sign_in import announce_shared
 from gateway.migration.history import History
 from gateway.migration.shadow import check_shadow
 from gateway.protocol.envelope import LISTEN
+from gateway.protocol.jsonrpc import Response
 from gateway.settings.models import Settings
+from gateway.telemetry.causes import after_answers
 from gateway.telemetry.report import CallReport, Client
 from gateway.upstream.proofs import DISCOVER
 from gateway.upstream.seam import (
@@ -102,7 +104,10 @@ class Mount:
                 return self._choice(presumed, client, caller, method)
         return AwaitingProbe(partial(self._choose_modern_later, client, presumed)).choice
 
-    def send(self, request: Request, notify: Notify) -> Sending:
+    async def send(self, request: Request, notify: Notify) -> Response:
+        return after_answers(request.params.get("inputResponses"), await self._send(request, notify))
+
+    def _send(self, request: Request, notify: Notify) -> Sending:
         sides = self.sides
         server = sides.router or (sides.modern.server.stack if sides.modern else sides.lifted())
         return server.send(request, notify)
