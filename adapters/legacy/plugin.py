@@ -45,7 +45,13 @@ class LegacyAdapter(Adapter):
 
     def open_server(self, server: Server, source: UpstreamSettings, settings: Settings) -> LegacyServer:
         return LegacyServer(
-            source, with_legacy_keys(settings), server.command, server.usage, server.meter, self.sessions
+            source,
+            with_legacy_keys(settings),
+            server.command,
+            server.usage,
+            server.meter,
+            self.sessions,
+            lambda: server.session_lost(),
         )
 
     def sessions_on(self, mount: str, server: Server) -> list[Usage]:

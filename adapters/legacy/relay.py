@@ -73,6 +73,8 @@ class Watcher(Protocol):
 
     def measure(self, call: Call) -> AbstractContextManager[Measured]: ...
 
+    def lost(self) -> None: ...
+
     def used(self, client: Client, feature: str) -> None: ...
 
     def answered(
@@ -263,6 +265,7 @@ class Relay:
         """End a session that its server has lost. The server is told nothing, but a pipe to it is closed."""
         if not session.ended and _remote(session.record).is_held:
             session.spawn(self.end(session.record, session.caller))
+        self._watcher.lost()
         return lose(session)
 
     async def _exchange(self, session: Session, call: Call, request: Message, measured: Measured) -> Response:

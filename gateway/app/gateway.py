@@ -44,6 +44,7 @@ class Gateway:
         self.front.refused = core.note_refusal
         self._opened = AsyncExitStack()
         self._modern = ModernEndpoint(self.front, self._choose_modern, core.observe)
+        self._modern.is_ported = lambda caller: core.generation.mounts[caller.mount].is_ported(caller)
         core.adapter.add_routes(self.front, self._modern, MCP_PATH)
         self._is_draining = False
         self.front.readiness_checks += [lambda: "draining" if self._is_draining else None, core.store.problem]

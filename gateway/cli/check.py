@@ -33,6 +33,7 @@ from gateway.upstream.seam import Caller, Challenge, NotSent, UpstreamFault
 
 @click.command("check", short_help="Check the settings and the servers.")
 @flags.upstream
+@flags.era
 @flags.servers
 @flags.lift
 @flags.allow_anyone
@@ -48,6 +49,7 @@ from gateway.upstream.seam import Caller, Challenge, NotSent, UpstreamFault
 @flags.server_command
 def command(
     upstream: str | None,
+    era: str | None,
     servers_file: str | None,
     lift: bool,
     allow_anyone: bool | None,
@@ -65,7 +67,9 @@ def command(
     It calls no tool. Exit status: 0 if all is well, 1 if it found a problem, 2 if the settings need a fix.
     """
     given = {"servers_file": servers_file, "listen": listen, "auth": {"allow_anyone": allow_anyone}}
-    served = read_served(installed().settings, config, given | upstream_flags(upstream, server_command), lift)
+    served = read_served(
+        installed().settings, config, given | upstream_flags(upstream, server_command, era), lift
+    )
     served = served._replace(settings=flags.with_tools(served.settings, allow_tool, deny_tool))
     if entries:
         served.log()

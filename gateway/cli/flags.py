@@ -20,6 +20,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 upstream = click.option(
     "--upstream", metavar="URL", help="The server. Without it or a COMMAND: the notes handler."
 )
+era = click.option(
+    "--era", type=click.Choice(["modern", "legacy"]), help="The server's era, to skip the probe."
+)
 server_command = click.argument("server_command", metavar="[-- COMMAND...]", nargs=-1)
 ask = click.option(
     "--ask",

@@ -21,6 +21,7 @@ from gateway.telemetry.logs import configure_logging
 
 @click.command("serve")
 @flags.upstream
+@flags.era
 @flags.servers
 @click.option("--config", metavar="FILE", type=Path, help="TOML settings. SIGHUP reads them again.")
 @click.option("--listen", metavar="HOST:PORT", help="Where to serve HTTP.  [default: 127.0.0.1:8080]")
@@ -38,6 +39,7 @@ from gateway.telemetry.logs import configure_logging
 @flags.server_command
 def command(
     upstream: str | None,
+    era: str | None,
     config: Path | None,
     trace: str | None,
     ask: str | None,
@@ -49,7 +51,7 @@ def command(
     **keys: object,
 ) -> None:
     """Serve clients of both eras on one URL."""
-    given = keys | upstream_flags(upstream, server_command)
+    given = keys | upstream_flags(upstream, server_command, era)
     given |= {"ask": {"mode": ask}, "log": {"trace": trace}, "auth": {"allow_anyone": allow_anyone}}
 
     def read() -> Served:

@@ -17,6 +17,7 @@ log = logging.getLogger("eragate")
 
 @click.command("stdio")
 @flags.upstream
+@flags.era
 @click.option("--config", metavar="FILE", type=Path, help="TOML settings.")
 @flags.header
 @flags.header_env
@@ -29,6 +30,7 @@ log = logging.getLogger("eragate")
 @flags.server_command
 def command(
     upstream: str | None,
+    era: str | None,
     config: Path | None,
     header: tuple[str, ...],
     header_env: tuple[str, ...],
@@ -45,7 +47,7 @@ def command(
         installed().settings,
         config,
         {"ask": {"mode": ask}, "log": {"trace": trace}, "record": record}
-        | upstream_flags(upstream, server_command),
+        | upstream_flags(upstream, server_command, era),
     )
     headers = flags.read_headers(header, header_env)
     upstreams = {

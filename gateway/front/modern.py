@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from aiohttp import web
 from msgspec import UNSET, Struct
@@ -42,7 +42,7 @@ from gateway.protocol.jsonrpc import (
 )
 from gateway.protocol.reading import Malformed, decode
 from gateway.quota import Quota
-from gateway.telemetry.causes import with_id
+from gateway.telemetry.causes import Failure, with_id
 from gateway.telemetry.report import (
     CallReport,
     Client,
@@ -77,6 +77,11 @@ _STATUS_BY_CODE = {
     errors.MISSING_CAPABILITY: 400,
     errors.UNSUPPORTED_VERSION: 400,
 }
+
+
+def not_served() -> Failure:
+    """A 400 without a modern error code is what makes a dual-era client fall back."""
+    return Failure(None, errors.error(errors.INVALID_REQUEST, NOT_SERVED), 400, Cause(NOT_SERVED, "version"))
 
 
 def is_modern(headers: Mapping[str, str], message: Message) -> bool:
@@ -133,6 +138,8 @@ class ModernEndpoint:
     def __init__(self, front: Front, choose: Choose, observe: Observer) -> None:
         self._entrance = front.entrance
         self._admissions = front.admissions
+        self.is_ported: Callable[[Caller], Awaitable[bool]] | None = None
+        """Asked before a client is turned away, in case the choice rests on a stale guess."""
         self._choose = choose
         self._observe = observe
         self._sweeper: asyncio.TimerHandle | None = None
@@ -188,9 +195,10 @@ class ModernEndpoint:
             return _refuse(id, RpcError(errors.METHOD_NOT_FOUND, f"{MODERN_VERSION} has no initialize"), 404)
         client = client_of(call.meta)
         chosen = self._choose(client, caller, method)
+        if chosen is None and self.is_ported and await self.is_ported(caller):
+            chosen = self._choose(client, caller, method)
         if chosen is None:
-            # A 400 without a modern error code is what makes a dual-era client fall back.
-            return Refusal(400, NOT_SERVED, remedy="version").response(id)
+            return RefusalResponse(id, not_served(), 400)
 
         seconds = self._entrance().settings.limits.client_seconds
         reply = _ModernReply(request, id, takes_json, takes_stream, seconds)

@@ -27,13 +27,16 @@ FLAG_UPSTREAM = "default"
 log = logging.getLogger("eragate")
 
 
-def upstream_flags(url: str | None, command: Sequence[str] | None) -> Table:
+def upstream_flags(url: str | None, command: Sequence[str] | None, era: str | None = None) -> Table:
     """The flags for `--upstream URL` or `-- COMMAND...`; empty if neither was given."""
     if url is not None and command:
         raise CannotRun("Give either --upstream URL or -- COMMAND, not both")
     if url is None and not command:
+        if era:
+            raise CannotRun("--era goes with --upstream URL or -- COMMAND. In a file, set the upstream's era")
         return {}
-    return {"upstreams": {FLAG_UPSTREAM: {"command": list(command)} if command else {"url": url}}}
+    server: Table = {"command": list(command)} if command else {"url": url}
+    return {"upstreams": {FLAG_UPSTREAM: server | ({"era": era} if era else {})}}
 
 
 def load_settings(model: type[S], file: Path | None, flags: Table) -> S:

@@ -9,7 +9,8 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -49,6 +50,7 @@ log = logging.getLogger("eragate")
 
 LOG_LINE_BYTES = 8192
 LAST_LINES = 10
+HELD_LINES = 200
 LAST_CHARACTERS = 1500
 STARTS_TRIED = 8
 """How many places in one line are tried as the start of a message."""
@@ -282,7 +284,10 @@ class ChildProcess:
     async def _log_error(self, line: bytes, whole: bool) -> None:
         text = _readable(line if whole else line[:END_BYTES] + b" ... " + line[-END_BYTES:])
         self._last_errors.append(text)
-        log.info("%s: %s", self._label, text)
+        if held := _held_back.get():
+            held[0].append(f"{self._label}: {text}")
+        else:
+            log.info("%s: %s", self._label, text)
 
     def _await_exit(self, loop: asyncio.AbstractEventLoop) -> None:
         self._tree.root.wait()
@@ -381,6 +386,29 @@ class MessageReader:
             self._lose(id, fault)
         elif _RESULT_FIRST.match(data):
             self._awaits_id = True
+
+
+_held_back: ContextVar[list[deque[str]] | None] = ContextVar("held_back", default=None)
+
+
+@contextmanager
+def errors_held_back(seconds: float) -> Iterator[None]:
+    """Log the standard error of this block's children only if the block fails, or outlasts `seconds`."""
+    held = [deque[str](maxlen=HELD_LINES)]
+
+    def release() -> None:
+        for line in held.pop() if held else ():
+            log.info("%s", line)
+
+    token, timer = _held_back.set(held), asyncio.get_running_loop().call_later(seconds, release)
+    try:
+        yield
+    except Exception:
+        release()
+        raise
+    finally:
+        timer.cancel()
+        _held_back.reset(token)
 
 
 def _messages_of(data: bytes) -> list[tuple[Message, bytes]]:

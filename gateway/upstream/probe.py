@@ -8,16 +8,26 @@ import msgspec
 from msgspec import Raw
 
 from gateway.protocol.envelope import MODERN_VERSION, envelope
-from gateway.protocol.errors import HEADER_MISMATCH, INTERNAL_ERROR, MISSING_CAPABILITY, UNSUPPORTED_VERSION
+from gateway.protocol.errors import (
+    HEADER_MISMATCH,
+    INTERNAL_ERROR,
+    METHOD_NOT_FOUND,
+    MISSING_CAPABILITY,
+    UNSUPPORTED_VERSION,
+)
 from gateway.protocol.jsonrpc import Response, TooManyValues, open_as
 from gateway.upstream.identity import GATEWAY_INFO
-from gateway.upstream.seam import Caller, OutcomeUnknown, Request, Upstream, UpstreamFault, ignore
+from gateway.upstream.seam import Caller, NotSent, OutcomeUnknown, Request, Upstream, UpstreamFault, ignore
 
 Era = Literal["modern", "legacy"]
 
 PROBE_SECONDS = 20
+GLANCE_SECONDS = 2
+"""How long a client waits for a probe of a server that has already answered as a legacy one."""
 
-_VERDICT_STATUSES = frozenset({200, 202, 204, 400, 404, 405, 406, 415, 422, None})
+_OPENINGS = ("server/discover", "tools/list")
+_UNREAD_STATUSES = frozenset({400, 404, 405, 406, 415, 422})
+_VERDICT_STATUSES = _UNREAD_STATUSES | {200, 202, 204, None}
 """The statuses that tell the era. Any other speaks of credentials, load or health."""
 
 
@@ -64,6 +74,18 @@ def era_of(response: Response) -> Era:
     ):
         raise OutcomeUnknown(f"The server failed server/discover with error {refusal.code}", response.status)
     return "legacy"
+
+
+def fits_other_era(method: str, failure: Response | UpstreamFault) -> bool:
+    """Whether a server of the other era might fail a request so. Such a one has then not acted on it."""
+    if isinstance(failure, UpstreamFault):
+        is_harmless = isinstance(failure, NotSent) or method in _OPENINGS
+        return is_harmless and failure.status not in (401, 429) and failure.cause.remedy != "unreachable"
+    if failure.error is None or failure.error.code in (HEADER_MISMATCH, MISSING_CAPABILITY):
+        return False
+    if failure.error.code == METHOD_NOT_FOUND:
+        return method == "server/discover"
+    return method in _OPENINGS or failure.status in _UNREAD_STATUSES
 
 
 def _only_older(data: Raw) -> bool:

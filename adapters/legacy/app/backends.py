@@ -26,7 +26,7 @@ from gateway.background import Usage
 from gateway.settings.models import CannotRun
 from gateway.telemetry.report import Client
 from gateway.telemetry.taps import Tap
-from gateway.upstream.seam import Caller
+from gateway.upstream.seam import Caller, Challenge
 
 
 class MountBackends:
@@ -64,6 +64,14 @@ class MountBackends:
         if split and split.names_tools and modern:
             return self._tapped(self._routed(modern.name, modern.server, starts_on_legacy=True))
         return self._backends[_at_url(member)]
+
+    async def was_misjudged(self, backend: Backend, caller: Caller, failure: Exception) -> bool:
+        side = read_side(backend.name)
+        if (member := self._mount.members.get(side.upstream)) is None or isinstance(failure, Challenge):
+            return False
+        if not side.is_relayed:  # The mount has looked already.
+            return member.era == "legacy"
+        return await self._mount.has_changed_era(member, "legacy", caller, failure)
 
     def present_relay(self) -> Relay:
         member = self._mount.sides.legacy or self._mount.sides.modern
@@ -141,7 +149,7 @@ class MountBackends:
             HeldSessions(str(Side(side.upstream, old.id)), why_not_held(settings)),
             RootsFilter(settings.roots, mount.process.is_shared) if server.command else None,
             server.usage,
-            MigrationWatcher(mount, server.meter, is_removed),
+            MigrationWatcher(mount, server, is_removed),
             is_removed,
             settings.tools,
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 from urllib.parse import urlsplit
@@ -14,7 +15,7 @@ from adapters.legacy.lift.parked import SignalRouter
 from adapters.legacy.lift.pool import NoRoom, SessionPool
 from adapters.legacy.lift.upstream import LiftedUpstream, has_handle
 from adapters.legacy.servers.access import HttpAccess
-from adapters.legacy.servers.child import Children, probe_command
+from adapters.legacy.servers.child import HUNG_SECONDS, Children, probe_command
 from adapters.legacy.servers.held import HeldLink
 from adapters.legacy.servers.http import UrlLink
 from adapters.legacy.servers.link import Link, OwnSession, send_trial, try_session
@@ -29,7 +30,7 @@ from gateway.migration.meter import MeasuredUpstream, Meter
 from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Response
 from gateway.settings.models import CannotRun, Settings, UpstreamSettings, naming_mount
-from gateway.upstream.child import Command
+from gateway.upstream.child import Command, errors_held_back
 from gateway.upstream.probe import PROBE_SECONDS, Era
 from gateway.upstream.seam import Caller, Notify, OutcomeUnknown, Request, UpstreamFault
 from gateway.upstream.stack import Stack
@@ -53,6 +54,7 @@ class LegacyServer:
         usage: Usage,
         meter: Meter,
         signals: SignalRouter | None,
+        on_loss: Callable[[], None] = lambda: None,
     ) -> None:
         limits = settings.limits
         self.id = secrets.token_hex(8)
@@ -61,6 +63,7 @@ class LegacyServer:
         """By the settings that each depends on. An earlier one keeps its parked calls, and then idles."""
         self._meter = meter
         self._signals = signals
+        self._on_loss = on_loss
         self.fingerprint: object = command and limits.children
         self._settings = settings
         self._usage = usage
@@ -81,6 +84,7 @@ class LegacyServer:
             self._lifted[key] = LiftedServer(
                 self.link, is_command, settings, self._meter, self._usage, self._signals
             )
+            self._lifted[key].pool.on_loss = self._on_loss
         return self._lifted[key]
 
     def issued(self, params: Fields) -> bool:
@@ -92,7 +96,8 @@ class LegacyServer:
 
     async def probe_command(self) -> Era:
         assert self._children
-        return await probe_command(self._children.open, self._settings.limits)
+        with errors_held_back(HUNG_SECONDS):
+            return await probe_command(self._children.open, self._settings.limits)
 
     async def try_session(self, caller: Caller) -> OwnSession:
         try:
@@ -126,7 +131,7 @@ class LiftedServer:
         limits = settings.limits
         roots = RootsFilter(settings.roots, is_shared=True) if is_command else None
         most = limits.children if is_command else URL_SESSIONS
-        pool = SessionPool(link, roots, most, limits.child_idle_seconds)
+        self.pool = pool = SessionPool(link, roots, most, limits.child_idle_seconds)
         self.usage = usage
         self._upstream = LiftedUpstream(pool, roots, limits, usage, post)
         # An old server checks no `Mcp-Param-*` header, so the stack does.

@@ -9,7 +9,8 @@ from adapters.legacy.reshape.roots import RootsPolicy
 from adapters.legacy.sessions.session import Session, envelope_of, own_meta
 from adapters.legacy.settings import with_legacy_keys
 from gateway.app.mounts.mount import Mount
-from gateway.migration.meter import Measurement, Meter
+from gateway.app.mounts.server import Server
+from gateway.migration.meter import Measurement
 from gateway.migration.shadow import NOT_LISTED, AskAgain
 from gateway.protocol.envelope import MRTR_FIELDS, PROGRESS_TOKEN, split_meta
 from gateway.protocol.errors import RpcError
@@ -22,11 +23,14 @@ class MigrationWatcher(NamedTuple):
     """A relay's `Watcher`. The calls of a server that has been removed are not mirrored."""
 
     mount: Mount
-    meter: Meter
+    server: Server
     is_removed: bool
 
     def measure(self, call: Call) -> Measurement:
-        return self.meter.measure(call.method, call.params, call.caller)
+        return self.server.meter.measure(call.method, call.params, call.caller)
+
+    def lost(self) -> None:
+        self.server.session_lost()
 
     def used(self, client: Client, feature: str) -> None:
         self.mount.history.used(client, feature)

@@ -55,6 +55,7 @@ class SessionPool:
     """
 
     def __init__(self, link: Link, roots: RootsFilter | None, most: int, idle_seconds: float) -> None:
+        self.on_loss: Callable[[], None] = lambda: None
         self._link = link
         self._roots = roots
         self._most = most
@@ -137,6 +138,7 @@ class SessionPool:
 
     def lose(self, session: LiftedSession) -> None:
         session.retire()
+        self.on_loss()
         self._tell_watchers(session, None)
         if session in self._idle:
             self._end(session)

@@ -8,13 +8,14 @@ from typing import Any
 from adapters.legacy.reshape.versions import negotiate
 from adapters.legacy.sessions.record import FORMAT, SessionRecord, read_side
 from adapters.legacy.sessions.registry import Sessions
-from adapters.legacy.sessions.session import Session
+from adapters.legacy.sessions.session import Backend, Session
 from gateway.front.auth.gate import subject_of
 from gateway.front.failures import EXPECTED_FAILURES, explain
 from gateway.protocol.bounds import DESCRIPTION_BYTES, check_size
+from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, field, load, raw, required
 from gateway.telemetry.report import UNDETECTED, CallReport, Client, capability_names
-from gateway.upstream.seam import Caller
+from gateway.upstream.seam import Caller, UpstreamFault
 
 ABANDONED_SECONDS = 5
 """How long a handshake goes on after its client has hung up. Only a finished one can be undone."""
@@ -51,9 +52,8 @@ async def _open(
     client = Client(info["name"], info["version"], "legacy", version, transport)
     report = CallReport(client, caller.principal, UNDETECTED, "initialize", None, "cancelled", 0, mount=mount)
     report.capabilities = capability_names(params.get("capabilities"))
-    try:
-        sessions.check_room(caller, stored)
-        backend = await sessions.backends(mount).choose(client, caller)
+
+    async def greet(backend: Backend) -> OpenedSession:
         side = read_side(backend.name)
         report.upstream, report.is_relayed = side.upstream, side.is_relayed
         with sessions.usage(mount, backend.name):
@@ -64,6 +64,16 @@ async def _open(
             session = await sessions.create(record, caller, stored)
         report.client, report.outcome = record.client, "ok"
         return session, result
+
+    try:
+        sessions.check_room(caller, stored)
+        backend = await sessions.backends(mount).choose(client, caller)
+        try:
+            return await greet(backend)
+        except (RpcError, UpstreamFault) as problem:
+            if not await sessions.backends(mount).was_misjudged(backend, caller, problem):
+                raise
+        return await greet(await sessions.backends(mount).choose(client, caller))
     except EXPECTED_FAILURES as problem:
         failure, report.outcome = explain(problem)
         report.cause = failure.cause

@@ -99,6 +99,9 @@ class Backends(Protocol):
     async def choose(self, client: Client, caller: Caller) -> Backend:
         """The backend for a new session."""
 
+    async def was_misjudged(self, backend: Backend, caller: Caller, failure: Exception) -> bool:
+        """Whether a handshake failed because that backend's server is of the other era."""
+
     def named(self, name: str) -> Backend: ...
 
     async def vouches_for(self, caller: Caller, backend: Backend | None) -> bool:

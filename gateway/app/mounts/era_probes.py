@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from itertools import count
+from time import monotonic
 
 from gateway.app.mounts.members import Member
 from gateway.background import BackgroundTasks
@@ -18,6 +19,8 @@ log = logging.getLogger("eragate")
 _PROBES = Backoff(0.5, 30)
 _COMMAND_PROBES = Backoff(30, 30)
 """A command that fails seldom mends by itself, and each probe logs its standard error twice."""
+FRESH_SECONDS = 30
+"""How long a finding stands against weak evidence. Probing a command starts it."""
 
 
 class Prober:
@@ -34,8 +37,18 @@ class Prober:
         self._is_stopped = False
 
     def probe_in_background(self, member: Member) -> None:
-        if _may_change(member) and not self._probing[member.name] and not self._is_stopped:
+        if member.stated_era == "auto" and not self._probing[member.name] and not self._is_stopped:
             self._probing[member.name].spawn(self._keep_probing(member))
+
+    async def reconsider(self, member: Member, caller: Caller, seconds: float | None = None) -> None:
+        """Probe a member that has an era, with no error. After `seconds` it goes on in the background."""
+
+        async def ask() -> None:
+            with suppress(UpstreamFault):
+                await self.probe(member, caller)
+
+        if member.stated_era == "auto" and not self._is_stopped:
+            await asyncio.wait([self._probing[member.name].spawn(ask())], timeout=seconds)
 
     def stop(self) -> None:
         """From now on a probe changes nothing, since the servers belong to another generation."""
@@ -46,11 +59,14 @@ class Prober:
     async def probe(self, member: Member, caller: Caller) -> None:
         """Find the member's era, or raise `UpstreamFault`. Once the prober is stopped, no era is noted."""
         doubts: list[UpstreamFault] = []
+        was_modern = member.era == "modern"
         with member.server.usage:
             era = await member.server.probe(caller, doubts.append)
+        # A proxy's error page can pass for a legacy server, but only a real one gives a session.
+        is_rolled_back = was_modern and era == "legacy" and await member.server.takes_sessions(caller)
         rival = self._rival(member, era)
         displaces = rival is not None and await _displaces(member, rival, caller)
-        if self._is_stopped or member.era in (era, "modern"):
+        if self._is_stopped or member.era == era or (member.era == "modern" and not is_rolled_back):
             return
         if rival := self._rival(member, era):
             if not (displaces and _may_change(rival)):
@@ -61,7 +77,7 @@ class Prober:
             self.probe_in_background(rival)
         member.server.found_era = era
         self._found()
-        if doubts:
+        if doubts and not is_rolled_back:
             self._probing[member.name].spawn(_announce_if_legacy(member, caller, doubts[0]))
         else:
             log.info("Upstream %s is a %s server", member.name, era)
@@ -99,8 +115,12 @@ class Prober:
         return None
 
 
+def is_stale(member: Member) -> bool:
+    return monotonic() - member.server.probed_at > FRESH_SECONDS
+
+
 def _may_change(member: Member) -> bool:
-    """Only "modern" rests on positive evidence. A legacy server may since have been upgraded in place."""
+    """Only "modern" rests on positive evidence, so only it stands against a rival."""
     return member.stated_era == "auto" and member.era != "modern"
 
 
@@ -110,14 +130,16 @@ async def _displaces(member: Member, rival: Member, caller: Caller) -> bool:
     A wrong path, or a proxy with nothing behind it yet, refuses the probe just as a legacy server does.
     """
     return (
-        _may_change(rival) and await member.takes_sessions(caller) and not await rival.takes_sessions(caller)
+        _may_change(rival)
+        and await member.server.takes_sessions(caller)
+        and not await rival.server.takes_sessions(caller)
     )
 
 
 async def _announce_if_legacy(member: Member, caller: Caller, doubt: UpstreamFault) -> None:
     """An HTTP+SSE server turns the probe away as a wrong URL does. Only a handshake tells them apart."""
     with suppress(Challenge):
-        if not await member.takes_sessions(caller):
+        if not await member.server.takes_sessions(caller):
             log.warning("Upstream %s answers as no MCP server of either era: %s", member.name, doubt)
             return
     log.info("Upstream %s is a legacy server", member.name)

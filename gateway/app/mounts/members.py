@@ -5,12 +5,11 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from gateway.app.mounts.server import Process, Server
-from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Response
 from gateway.settings.models import CannotRun, Settings
 from gateway.upstream.probe import Era
 from gateway.upstream.proofs import send_modern_trial
-from gateway.upstream.seam import Caller, Challenge, UpstreamFault
+from gateway.upstream.seam import Caller
 
 
 class Member(NamedTuple):
@@ -23,17 +22,6 @@ class Member(NamedTuple):
     @property
     def era(self) -> Era | None:
         return self.server.found_era if self.stated_era == "auto" else self.stated_era
-
-    async def takes_sessions(self, caller: Caller) -> bool:
-        """Raises `Challenge` if the server does not let the caller find out."""
-        assert self.server.old
-        try:
-            await self.server.old.try_session(caller)
-        except Challenge:
-            raise
-        except (UpstreamFault, RpcError):
-            return False
-        return True
 
 
 def open_members(

@@ -9,12 +9,11 @@ from msgspec import Struct
 from gateway.app.mounts.sides import Sides
 from gateway.ask.capabilities import advised
 from gateway.background import Usage
-from gateway.front.modern import NOT_SERVED, Choice
+from gateway.front.modern import Choice, not_served
 from gateway.front.open_listens import Listen
 from gateway.migration.router import Route, current_route
 from gateway.protocol.envelope import ACKNOWLEDGED, LIST_CHANGES
-from gateway.protocol.errors import INVALID_REQUEST, RpcError, error
-from gateway.protocol.faults import Cause
+from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Notification, Response, field, fields, raw
 from gateway.settings.models import AskSettings
 from gateway.telemetry.causes import Failure
@@ -67,8 +66,7 @@ class AwaitingProbe:
 
     async def send(self, request: Request, notify: Notify) -> Response:
         if (found := await self._choose(request)) is None:
-            cause = Cause(NOT_SERVED, "version")
-            return Failure(error=error(INVALID_REQUEST, NOT_SERVED), status=400, cause=cause)
+            return not_served()
         try:
             return await found.upstream.send(request, notify)
         finally:

@@ -8,13 +8,13 @@ from typing import Any
 
 from yarl import URL
 
-from gateway.app.mounts.era_probes import Prober
+from gateway.app.mounts.era_probes import Prober, is_stale
 from gateway.app.mounts.members import Member, is_proved, open_members
 from gateway.app.mounts.modern_calls import AwaitingProbe, ModernCall, RoutedCall, RoutedListen
 from gateway.app.mounts.server import Process, Server
 from gateway.app.mounts.sides import Sides, place
 from gateway.ask.wrapper import AskingUpstream
-from gateway.front.modern import Choice
+from gateway.front.modern import Choice, not_served
 from gateway.front.tool_filter import FilteredUpstream
 from gateway.login.sign_in import announce_shared
 from gateway.migration.history import History
@@ -24,6 +24,7 @@ from gateway.protocol.jsonrpc import Response
 from gateway.settings.models import Settings
 from gateway.telemetry.causes import after_answers
 from gateway.telemetry.report import CallReport, Client
+from gateway.upstream.probe import GLANCE_SECONDS, Era, fits_other_era
 from gateway.upstream.proofs import DISCOVER
 from gateway.upstream.seam import (
     Caller,
@@ -75,7 +76,9 @@ class Mount:
                 log.info("Upstream %s has identity %s", member.name, member.server.identity)
             if member.server.sign_in and self.process.is_shared:
                 announce_shared(member.name, member.server.sign_in)
-            if not (member.era and member.server.command):  # A reload is no reason to start every command.
+            member.server.session_lost = partial(self._doubt, member)
+            # A reload is no reason to start every command.
+            if member.era != "modern" and not (member.era and member.server.command):
                 self._prober.probe_in_background(member)
 
     def stop(self, successor: "Mount | None" = None) -> None:
@@ -104,8 +107,43 @@ class Mount:
                 return self._choice(presumed, client, caller, method)
         return AwaitingProbe(partial(self._choose_modern_later, client, presumed)).choice
 
+    async def is_ported(self, caller: Caller) -> bool:
+        """Before a modern client is turned away: whether the only server has become a modern one."""
+        sides = self.sides
+        if sides.legacy and not sides.modern and (sides.legacy.server.url or is_stale(sides.legacy)):
+            await self._prober.reconsider(sides.legacy, caller, GLANCE_SECONDS)
+        return self.sides is not sides
+
+    async def has_changed_era(self, member: Member, era: Era, caller: Caller, failure: object) -> bool:
+        """After a failure of a member that was taken for `era`: whether it has turned out to be the other."""
+        # A command that crashes must not be started for each request.
+        has_answered = not isinstance(failure, UpstreamFault) or failure.status or member.server.url
+        if member.era == era and has_answered:
+            await self._prober.reconsider(member, caller)
+        return member.era != era
+
     async def send(self, request: Request, notify: Notify) -> Response:
-        return after_answers(request.params.get("inputResponses"), await self._send(request, notify))
+        """A request that was refused unread, for a wrong guess of the era, is sent the other way."""
+        sides = self.sides
+        try:
+            response = await self._send(request, notify)
+        except UpstreamFault as fault:
+            if not await self._was_misjudged(sides, request, fault):
+                raise
+        else:
+            if not (response.error and sides.modern and await self._was_misjudged(sides, request, response)):
+                return after_answers(request.params.get("inputResponses"), response)
+        if not (self.sides.modern or self.sides.lifts or request.caller.session):
+            return not_served()
+        return await self._send(request, notify)
+
+    async def _was_misjudged(self, sides: Sides, request: Request, failure: Response | UpstreamFault) -> bool:
+        member = sides.modern or sides.legacy
+        if not (member and len(self.members) == 1 and fits_other_era(request.method, failure)):
+            return False
+        return await self.has_changed_era(
+            member, "modern" if sides.modern else "legacy", request.caller, failure
+        )
 
     def _send(self, request: Request, notify: Notify) -> Sending:
         sides = self.sides
@@ -117,9 +155,9 @@ class Mount:
         return caller.principal is not None or is_proved(self.members.values(), caller, may_ask)
 
     def observe(self, report: CallReport) -> None:
-        is_refused = report.method == "initialize" and report.outcome in ("refused", "failed")
-        if is_refused and report.is_relayed and self.sides.legacy:
-            self._prober.probe_in_background(self.sides.legacy)
+        member = self.members.get(report.upstream)
+        if member and report.outcome in ("refused", "failed") and is_stale(member):
+            self._prober.probe_in_background(member)
         self.sides.monitor.observe(report)
         if report.cause and report.cause.remedy == "tool_list" and self.sides.router:
             self.sides.router.doubt_lists()
@@ -149,6 +187,11 @@ class Mount:
         if place(self.members.values()) != (self.sides.legacy, self.sides.modern):
             self.sides.stop()
             self.sides = self._open_sides()
+            self._review_listens(is_rerouted=False)
+
+    def _doubt(self, member: Member) -> None:
+        if member.server.url or is_stale(member):
+            self._prober.probe_in_background(member)
 
     def _route(self, client: Client, caller: Caller) -> Member:
         if name := self.sides.monitor.route(client, caller):

@@ -2,6 +2,8 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from time import monotonic
 from typing import NamedTuple, Protocol
 
 from gateway.ask.open_questions import OpenQuestions
@@ -12,6 +14,7 @@ from gateway.front.tapped import TappedServer
 from gateway.login.sign_in import sign_in_of
 from gateway.migration.meter import MeasuredUpstream, Meter
 from gateway.protocol.envelope import LISTEN, MODERN_VERSION
+from gateway.protocol.errors import RpcError
 from gateway.protocol.jsonrpc import Fields, Response
 from gateway.settings.models import CannotRun, Settings, UpstreamSettings, needs_adapter
 from gateway.telemetry.taps import Tap
@@ -19,8 +22,8 @@ from gateway.upstream.child import Command
 from gateway.upstream.connection import Connection
 from gateway.upstream.http import HttpUpstream
 from gateway.upstream.identity import AUTHORIZATION
-from gateway.upstream.probe import Era, probe_era
-from gateway.upstream.seam import Caller, Notify, NotSent, Request, Upstream, UpstreamFault
+from gateway.upstream.probe import GLANCE_SECONDS, Era, probe_era
+from gateway.upstream.seam import Caller, Challenge, Notify, NotSent, Request, Upstream, UpstreamFault
 from gateway.upstream.stack import Stack
 from gateway.upstream.stdio import StdioUpstream
 
@@ -89,6 +92,9 @@ class Server:
         self.location: object = self.url
         """The URL or command. While it stays the same across a reload, the era that was found is kept."""
         self.found_era: Era | None = None if isinstance(source, UpstreamSettings) else "modern"
+        self.probed_at = 0.0
+        self.session_lost: Callable[[], None] = lambda: None
+        """For the adapter to call. A server that has lost a session may have been ported."""
         self.command: Command | None = None
         self.identity = "shared; a child process gets no headers, so all users look alike"
         """What the server learns about a caller, in words."""
@@ -135,11 +141,14 @@ class Server:
 
     async def probe(self, caller: Caller, doubt: Callable[[UpstreamFault], object] = lambda _: None) -> Era:
         """Ask the server for its era. All who ask a command at one time share one probe."""
+        self.probed_at = monotonic()
         if not (self.command and self.old):
-            era = await probe_era(self.bare, caller, doubt)
+            era = await self._probe_directly(caller, doubt)
             if era == "legacy" and self.old is None:
                 raise NotSent(needs_adapter(f"The server does not speak {MODERN_VERSION}. Reaching it"))
             return era
+        if self.found_era == "modern" and await self._is_modern(caller):
+            return "modern"
         if self.is_closed:
             raise NotSent("The gateway is shutting down")
         if self._probe is None or self._probe.done():
@@ -150,6 +159,32 @@ class Server:
         if probe.cancelled():
             raise NotSent("The gateway is shutting down")
         return probe.result()
+
+    async def takes_sessions(self, caller: Caller) -> bool:
+        """Raises `Challenge` if the server does not let the caller find out."""
+        try:
+            return self.old is not None and bool(await self.old.try_session(caller))
+        except Challenge:
+            raise
+        except (UpstreamFault, RpcError):
+            return False
+
+    async def _probe_directly(self, caller: Caller, doubt: Callable[[UpstreamFault], object]) -> Era:
+        """Some legacy servers fail at any unknown method, so a failure is settled by a session."""
+        try:
+            return await probe_era(self.bare, caller, doubt)
+        except UpstreamFault as fault:
+            is_moot = fault.status == 401 or (isinstance(fault, NotSent) and fault.status in (None, 429))
+            if is_moot or self.found_era == "legacy" or not await self.takes_sessions(caller):
+                raise
+        # A server of both eras may have come up between the two requests.
+        return "modern" if await self._is_modern(caller) else "legacy"
+
+    async def _is_modern(self, caller: Caller) -> bool:
+        with suppress(UpstreamFault, TimeoutError):
+            async with asyncio.timeout(GLANCE_SECONDS):
+                return await probe_era(self.bare, caller) == "modern"
+        return False
 
     def end_listens(self) -> None:
         """The settings no longer name this server, so its listeners must ask again, and be routed anew."""

@@ -40,7 +40,7 @@ class Sides:
         self.monitor = Monitor(settings, _watched(legacy), _watched(modern), history)
         self.router: Router | None = None
         if modern and (old := (legacy or modern).server.old):
-            side = LegacySide(self.lifted, old.issued, (legacy or modern).takes_sessions)
+            side = LegacySide(self.lifted, old.issued, (legacy or modern).server.takes_sessions)
             most = settings.limits.list_pages
             self.router = Router(modern.server.stack, side, self.monitor, lambda: bool(modern.era), most)
         self.shadow: Shadow | None = None
