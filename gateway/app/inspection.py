@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
@@ -21,30 +21,48 @@ from gateway.upstream.seam import Caller, Request, Upstream, ignore
 LINE_CHARACTERS = 400
 
 
+class _Line(NamedTuple):
+    """A brief line is printed even without `--verbose`, under the lines that it belongs to."""
+
+    text: str
+    depth: int
+    style: dict[str, Any]
+    is_brief: bool
+
+
 class CheckReport:
-    """Prints the findings of `eragate check` as they come, and counts the problems."""
+    """Collects findings of `eragate check`, and counts the problems."""
 
     def __init__(self) -> None:
         self.problems = 0
+        self._lines: list[_Line] = []
 
     def heading(self, text: str) -> None:
-        click.echo()
         self.line(text, 0, bold=True)
 
-    def line(self, text: str, depth: int = 1, **style: Any) -> None:
-        """A server's control characters are spelled out, so that they cannot drive the terminal."""
-        click.secho("  " * depth + printable(text, LINE_CHARACTERS), **style)
+    def line(self, text: str, depth: int = 1, is_brief: bool = False, **style: Any) -> None:
+        self._lines.append(_Line(text, depth, style, is_brief))
 
     def problem(self, text: str, depth: int = 1) -> None:
         self.problems += 1
-        self.line(f"Problem: {text}", depth, fg="red")
+        self.line(f"Problem: {text}", depth, is_brief=True, fg="red")
 
     def warning(self, text: str, depth: int = 1) -> None:
         """Unlike a problem, a warning changes no exit status."""
-        self.line(f"Warning: {text}", depth, fg="yellow")
+        self.line(f"Warning: {text}", depth, is_brief=True, fg="yellow")
 
-    def conclude(self) -> None:
-        self.heading(f"{self.problems or 'No'} problem{'' if self.problems == 1 else 's'} found.")
+    def extend(self, other: "CheckReport") -> None:
+        self.problems += other.problems
+        self._lines += other._lines
+
+    def print(self, everything: bool) -> None:
+        """A server's control characters are spelled out, so that they cannot drive the terminal."""
+        unprinted: list[_Line] = []
+        for line in self._lines:
+            unprinted = [*(above for above in unprinted if above.depth < line.depth), line]
+            while unprinted and (everything or line.is_brief):
+                text, depth, style, _ = unprinted.pop(0)
+                click.secho(("  " * depth or "\n") + printable(text, LINE_CHARACTERS), **style)
 
 
 CheckTools = Callable[[Fields, list[tuple[str, Fields]], Settings, CheckReport], None]

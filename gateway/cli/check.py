@@ -46,6 +46,7 @@ from gateway.upstream.seam import Caller, Challenge, NotSent, UpstreamFault
     "--entries", type=click.Choice(CLIENTS), help="Only print the mounts as this client's settings."
 )
 @click.option("--listen", metavar="HOST:PORT", help="Where serve listens, for --entries.")
+@click.option("--verbose", is_flag=True, help="Also print each server and tool, and what old versions lose.")
 @flags.server_command
 def command(
     upstream: str | None,
@@ -60,9 +61,10 @@ def command(
     principal: str | None,
     entries: str | None,
     listen: str | None,
+    verbose: bool,
     server_command: tuple[str, ...],
 ) -> None:
-    """Check the settings and the servers, and say what each legacy version loses.
+    """Check the settings and the servers.
 
     It calls no tool. Exit status: 0 if all is well, 1 if it found a problem, 2 if the settings need a fix.
     """
@@ -80,19 +82,22 @@ def command(
     caller = Caller(token and f"Bearer {token.removeprefix('Bearer ')}", principal, is_private=True)
     report = CheckReport()
     run(check(served, caller, report))
-    report.conclude()
+    report.print(everything=False)
+    if verbose:
+        report.print(everything=True)
+    click.secho(f"\n{report.problems or 'No'} problem{'' if report.problems == 1 else 's'} found.", bold=True)
     raise SystemExit(1 if report.problems else 0)
 
 
-log = logging.getLogger("eragate")
-
 START_SECONDS = 60
 """How long a command gets to show its era, which may take a download."""
+SIDE_BY_SIDE = 8
+"""How many servers are checked at once. More commands would starve each other of `START_SECONDS`."""
 
 _NEXT_STEP = {
     "modern": "nothing: clients of both eras are served",
     "legacy": "to serve 2026-07-28 clients too, give --lift or port it",
-    None: "mend the problem above",
+    None: "mend the problem below",
 }
 
 
@@ -101,20 +106,26 @@ async def check(served: Served, caller: Caller, report: CheckReport) -> None:
     check_sharing(settings)
     refuse_lending(settings)
     core = _unstarted_core(settings) if settings.mounts() or not served.failed else None
-    eras: dict[str, dict[str, str | None]] = {}
+    mounts, turns = settings.mounts(), asyncio.Semaphore(SIDE_BY_SIDE)
+    parts = {name: CheckReport() for name in mounts}
+
+    async def check_mount(name: str) -> dict[str, str | None]:
+        assert core
+        async with turns:
+            return await _check_mount(name, mounts[name], core, caller, parts[name])
+
     try:
         _report_settings(served, report)
         await _check_store(settings, report)
-        for name, mount in settings.mounts().items():
-            assert core
-            eras[name] = await _check_mount(name, mount, core, caller, report)
+        eras = dict(zip(mounts, await asyncio.gather(*map(check_mount, mounts)), strict=True))
     finally:
         if core and core.notes:
             await core.notes.close()
+    for part in parts.values():
+        report.extend(part)
     if core and any("modern" in each.values() for each in eras.values()):
         core.adapter.check_calls(report)
-    if settings.servers or settings.servers_file:
-        _report_eras(eras, served, report)
+    _print_eras(eras, served)
 
 
 def _mount_urls(settings: Settings) -> dict[str, str]:
@@ -134,7 +145,7 @@ def _unstarted_core(settings: Settings) -> Core:
     return Core(settings.model_copy(update={**notes, "log": Log(), "record": None}), str)
 
 
-def _report_eras(eras: dict[str, dict[str, str | None]], served: Served, report: CheckReport) -> None:
+def _print_eras(eras: dict[str, dict[str, str | None]], served: Served) -> None:
     rows = [("server", "path", "era", "to do")]
     for mount, upstreams in eras.items():
         for name, era in upstreams.items():
@@ -144,10 +155,12 @@ def _report_eras(eras: dict[str, dict[str, str | None]], served: Served, report:
                 step = "nothing: it is lifted, so clients of both eras are served"
             label = name if mount in ("", name) else f"{mount}.{name}"
             rows.append((label, mount_path(mount) + MCP_PATH, era or "unknown", step))
-    rows += [(name, "", "not served", "mend the problem above") for name in served.failed]
+    rows += [(name, "", "not served", "mend the problem below") for name in served.failed]
     rows += [(name, "", "skipped", reason) for name, reason in served.skipped.items()]
-    report.heading("Servers")
-    _report_table(rows, report)
+    table = CheckReport()
+    table.heading("Servers")
+    _report_table(rows, table)
+    table.print(everything=True)
 
 
 async def _check_mount(
@@ -248,7 +261,7 @@ async def _check_upstream(
     server = Server(for_check(upstream, caller), settings, mount, core.process)
     report.line(f"identity: {server.identity}")
     if server.sign_in and not upstream.login:
-        report.line("serve uses that sign-in only if the upstream has login = true.")
+        report.line("serve uses that sign-in only if the upstream has login = true.", is_brief=True)
     is_modern = False
     try:
         if upstream.era == "legacy" or await _probe(server, caller) == "legacy":
@@ -263,14 +276,17 @@ async def _check_upstream(
     except Challenge as challenge:
         advice = "Give a token that it accepts with --token-env VARIABLE, or run eragate login URL"
         report.problem(f"{challenge}. {advice}")
-        report.line("For serve, give the upstream token_env or login = true, unless clients send a token.")
+        advice = "For serve, give the upstream token_env or login = true, unless clients send a token."
+        report.line(advice, is_brief=True)
     except UpstreamFault as fault:
         report.problem(str(fault))
     finally:
         await server.close()
     # The upstream of a modern child has logged its last words already.
     if server.old and not is_modern and (last_words := server.old.last_words):
-        log.warning("The end of the server's standard error:\n%s", last_words)
+        report.line("The end of the server's standard error:")
+        for line in last_words.splitlines():
+            report.line(line, 2, is_brief=True)
     return None
 
 

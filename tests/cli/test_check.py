@@ -20,7 +20,9 @@ def check(tmp_path):
         if settings is not None:
             (tmp_path / "eragate.toml").write_text(settings)
             args = ("--config", "eragate.toml", *args)
-        status, output, errors = await run(ERAGATE, "check", *args, env={"TOKEN": SECRET}, cwd=tmp_path)
+        status, output, errors = await run(
+            ERAGATE, "check", "--verbose", *args, env={"TOKEN": SECRET}, cwd=tmp_path
+        )
         assert "Traceback" not in errors and SECRET not in output + errors
         return status, output + errors
 
@@ -114,7 +116,7 @@ async def test_a_wrong_path_is_not_taken_for_a_legacy_server_and_a_real_one_is_l
     assert [each.kind for each in old.received] == ["server/discover", "initialize", "DELETE"]
 
 
-async def test_the_last_table_names_an_upstream_by_its_mount_and_offers_lifting(check):
+async def test_the_table_names_an_upstream_by_its_mount_and_offers_lifting(check):
     async with LegacyServer() as old, ScriptedServer() as new:
         urls = {"crm.upstreams.old": old.url, "crm.upstreams.new": new.url, "git": old.url}
         _, output = await check(settings="".join(f'[servers.{key}]\nurl = "{urls[key]}"\n' for key in urls))
@@ -274,3 +276,31 @@ async def test_during_a_migration_it_says_where_each_tool_runs_and_why(check):
         "search legacy and modern modern a rule",
         "tag modern hidden only the modern server lists it, and that has weight 0",
     } <= set(rows)
+
+
+async def test_servers_are_checked_side_by_side_and_only_the_table_and_the_problems_are_printed(tmp_path):
+    hidden = tool("hidden", size={"type": "number", "x-mcp-header": "Size"})
+    async with ScriptedServer([tool("sound")]) as first, ScriptedServer([tool("sound"), hidden]) as second:
+        discovery = first.answers["server/discover"]
+        first.answers["server/discover"] = second.answers["server/discover"] = None
+        (file := tmp_path / "eragate.toml").write_text(
+            f'[servers.a]\nurl = "{first.url}"\n[servers.b]\nurl = "{second.url}"'
+        )
+        checking = asyncio.create_task(run(ERAGATE, "check", "--config", file))
+        probes = [await server.next("server/discover") for server in (first, second)]
+        first.answers["server/discover"] = second.answers["server/discover"] = discovery
+        for probe in probes:
+            probe.result(discovery)
+        status, output, errors = await checking
+    starts = ["Servers", "server ", "a ", "b ", "Upstream b", "tools: 2", "hidden", "Problem", "1 problem"]
+    lines = [line.strip() for line in output.splitlines() if line]
+    assert (status, errors) == (1, "")
+    assert all(line.startswith(start) for line, start in zip(lines, starts, strict=True)), output
+
+
+async def test_the_era_flag_skips_the_probe_and_needs_a_server_on_the_command_line(check):
+    async with LegacyServer() as old:
+        assert (await check("--era", "legacy", "--upstream", old.url))[0] == 0
+    assert not old.count("server/discover")
+    status, output = await check("--era", "legacy")
+    assert status == 2 and "--era goes with --upstream" in output

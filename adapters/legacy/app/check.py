@@ -94,11 +94,11 @@ async def check_server(member: Member, settings: LegacySettings, caller: Caller,
             raise
         report.problem(f"It takes no legacy session: {problem}")
         if member.era == "legacy":
-            report.line(f'upstreams.{member.name}.era is "legacy".')
+            report.line(f'upstreams.{member.name}.era is "legacy".', is_brief=True)
         else:
-            report.line("Nor does it answer server/discover.")
+            report.line("Nor does it answer server/discover.", is_brief=True)
         if member.server.url:
-            report.line("The url must be an MCP endpoint, whose path is often /mcp or /sse.")
+            report.line("The url must be an MCP endpoint, whose path is often /mcp or /sse.", is_brief=True)
         return False
     report.line(f"era: legacy, up to {session.version}")
     report.line("Legacy clients are relayed to it, with their messages unchanged.")
