@@ -95,7 +95,7 @@ async def test_each_failure_is_found_by_the_id_in_its_error(tmp_path, era):
         )
         dismissed = await answered({"action": "cancel"})
         await fail(lambda it: it.result(text(SAID), isError=True), "dismissed (cancel)", dismissed)
-        await fail(lambda it: it.http(401), "denied")
+        await fail(lambda it: it.http(401), "wants credentials")
         message = await traced(gateway, call("wipe"), "tool filter", "wipe")
         assert id_in(message) in message["error"]["message"]
 
@@ -143,3 +143,15 @@ async def test_a_relayed_failure_says_that_a_form_was_dismissed_and_how_long_to_
         reply, refusal = client.call("greet"), {"code": -32000, "message": "Slow down"}
         (await server.next("tools/call")).reply(429, {"Retry-After": "37"}, error=refusal)
         assert (await reply.error())["message"] == "Slow down (wait 37 s before trying again)"
+
+
+async def test_a_servers_challenge_for_the_callers_own_token_has_the_id_of_its_call():
+    async with (
+        ScriptedServer([tool("greet")]) as server,
+        eragate("serve", "--upstream", server.url, "--era", "modern") as gateway,
+        connect(gateway.url, headers=ANN) as client,
+    ):
+        reply = client.call("greet")
+        (await server.next("tools/call")).http(401, headers={"WWW-Authenticate": "Bearer"})
+        assert (await reply).status == 401
+        await gateway.matched(f"tools/call denied tool=greet .* error_id={id_in(json.loads(reply.body))} ")
