@@ -89,6 +89,8 @@ def command(
     raise SystemExit(1 if report.problems else 0)
 
 
+log = logging.getLogger("eragate")
+
 START_SECONDS = 60
 """How long a command gets to show its era, which may take a download."""
 SIDE_BY_SIDE = 8
@@ -284,9 +286,7 @@ async def _check_upstream(
         await server.close()
     # The upstream of a modern child has logged its last words already.
     if server.old and not is_modern and (last_words := server.old.last_words):
-        report.line("The end of the server's standard error:")
-        for line in last_words.splitlines():
-            report.line(line, 2, is_brief=True)
+        log.warning("The end of the standard error of %s:\n%s", mount or name, last_words)
     return None
 
 

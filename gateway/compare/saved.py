@@ -24,6 +24,7 @@ from gateway.protocol.errors import Error
 from gateway.protocol.jsonrpc import Response, encode, fields, load
 from gateway.settings.models import CannotRun
 from gateway.settings.secrets import REDACTED
+from gateway.telemetry.causes import ID_IN_JSON
 from gateway.telemetry.redaction import Redactor, names_a_secret
 from gateway.telemetry.report import outcome_of
 
@@ -126,7 +127,7 @@ def _saved_step(step: Step, runs: list[TimedRun]) -> _SavedStep:
 
 def _opened(response: Response) -> Object:
     """JSON in a text block is opened, and lists are sorted, so that a change takes few lines of a diff."""
-    answer: Object = load(encode(response.error or response.result))
+    answer: Object = load(ID_IN_JSON.sub(b"", encode(response.error or response.result)))
     for block in _text_blocks(answer):
         block["text"] = block["text"] if (inner := json_in(block["text"])) is None else inner
     for key, name in INDEXED_BY.items():

@@ -130,7 +130,7 @@ async def test_the_flags_narrow_the_files_filter_in_every_command(new, tmp_path)
         assert names(await client.request("tools/list").result()) == ["file_read"]
     async with hosted(ERAGATE, "stdio", *flags) as host:
         assert names(await host.ask("tools/list")) == ["file_read"]
-    _, output, _ = await run(ERAGATE, "check", *flags)
+    _, output, _ = await run(ERAGATE, "check", "--verbose", *flags)
     assert "left out by the tool filter: file_delete, shell" in output
 
 

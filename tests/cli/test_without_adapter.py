@@ -105,7 +105,7 @@ async def test_notes_check_and_compare_work_on_modern_servers(copy):
     async with copy.start("notes") as a, copy.start("notes") as b:
         assert "notes_delete" in await tools_at(a.url)
         for server in ((), ("--upstream", a.url), ("--", copy.program, "notes", "--stdio")):
-            status, report, errors = await copy.run("check", *server)
+            status, report, errors = await copy.run("check", "--verbose", *server)
             assert (status, "era: modern" in report) == (0, True), report + errors
         status, output, errors = await copy.run("compare", a.url, b.url, "--repeats", 2, "--json", "-")
     assert status == 0 and json.loads(output)["steps"], errors

@@ -20,7 +20,9 @@ async def server():
 
 
 async def check(server, store):
-    status, output, _ = await run(ERAGATE, "check", "--upstream", server.url, env={"ERAGATE_STORE": store})
+    status, output, _ = await run(
+        ERAGATE, "check", "--verbose", "--upstream", server.url, env={"ERAGATE_STORE": store}
+    )
     return status, output
 
 

@@ -237,7 +237,7 @@ async def test_no_secret_gets_out(tmp_path, workers):
 
         server.answers["tools/list"] = fail
         del env["REMOVED"]
-        found["check"] = str(await BUILD.run("check", "--config", settings, env=env))
+        found["check"] = str(await BUILD.run("check", "--verbose", "--config", settings, env=env))
         with_password = redis.url.replace("//", f"//:{secret('store_url')}@")
         for command in (["check"], ["serve", "--listen", "127.0.0.1:0"]):
             found["check"] += str(await BUILD.run(*command, "--store", with_password))

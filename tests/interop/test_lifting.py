@@ -115,7 +115,9 @@ async def test_compare_shows_both_versions_of_a_legacy_server():
 
 
 async def test_check_says_what_a_modern_client_loses():
-    status, output, errors = await run(ERAGATE, "check", "--lift", "--", *real_servers.everything())
+    status, output, errors = await run(
+        ERAGATE, "check", "--verbose", "--lift", "--", *real_servers.everything()
+    )
     assert status == 0, output + errors
     assert "2026-07-28 clients are lifted" in output
     assert "simulate-research-query runs only as a task" in output

@@ -91,7 +91,7 @@ async def test_serve_answers_and_drains_at_ctrl_c(eragate, env):
 
 async def test_check_prints_any_name_to_a_pipe(eragate, env):
     async with ScriptedServer([tool("検索") | {"title": "検索"}]) as server:
-        _, output, errors = await run(*eragate, "check", "--upstream", server.url, env=env)
+        _, output, errors = await run(*eragate, "check", "--verbose", "--upstream", server.url, env=env)
     assert "検索" in output and "found." in output, errors
 
 

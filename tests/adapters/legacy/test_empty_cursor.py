@@ -33,7 +33,7 @@ def paging(pages):
 async def test_merged_pages_and_check_have_each_tool_once(pages, names):
     async with rig(server=paging(pages), clients=[{"merge_pages": True}]) as (client, server):
         assert await client.request("tools/list").result() == {"tools": [tool(name) for name in names]}
-        status, output, _ = await run(ERAGATE, "check", "--upstream", server.url)
+        status, output, _ = await run(ERAGATE, "check", "--verbose", "--upstream", server.url)
     assert status == 0 and f"tools: {len(names)}\n" in output
 
 

@@ -185,7 +185,7 @@ async def test_several_processes_are_refused_a_legacy_command(runs, sharing):
 
 
 async def test_check_names_the_era_of_a_command_that_exits_on_the_probe(runs):
-    status, output, _ = await run(ERAGATE, "check", "--", *runs.command("exit"))
+    status, output, _ = await run(ERAGATE, "check", "--verbose", "--", *runs.command("exit"))
     assert (status, "era: legacy, up to 2025-11-25" in output) == (0, True)
 
 

@@ -37,7 +37,7 @@ async def test_the_official_server_is_found_and_asks_each_client_until_it_dies()
 
 async def test_check_accepts_it_for_one_process_and_several_are_refused():
     async with sdk_server() as server:
-        status, output, _ = await run(ERAGATE, "check", "--upstream", server.url)
+        status, output, _ = await run(ERAGATE, "check", "--verbose", "--upstream", server.url)
         assert (status, "It speaks HTTP+SSE" in output) == (0, True)
         several = settings({"old": {"url": server.url}}, workers=2, store="sessions.db")
         with pytest.raises(CannotRun, match="lives in one process"):
