@@ -94,7 +94,7 @@ async def test_retry_after_is_read_as_seconds_or_a_date_up_to_an_hour(server, co
     for value in ("7", formatdate(time.time() + 1000, usegmt=True), "soon", "9" * 400):
         call = start(connect(), *CALL)
         (await server.next()).http(429, headers={"Retry-After": value})
-        with pytest.raises(OutcomeUnknown) as raised:
+        with pytest.raises(NotSent) as raised:
             await call
         delays.append(raised.value.retry_after)
     assert delays == [7, pytest.approx(1000, abs=60), None, 3600]
