@@ -105,7 +105,7 @@ async def test_each_failure_is_found_by_the_id_in_its_error(tmp_path, era):
 
         config = tmp_path / "eragate.toml"
         config.write_text(config.read_text() + "[log]\nserver_errors = true")
-        gateway.process.send_signal(signal.SIGHUP)
+        gateway.signal(signal.SIGHUP)
         await gateway.logged("Reloaded the settings")
         await fail(lambda it: it.result(text(SAID), isError=True), f'server_error="{SAID}"')
         await fail(lambda it: it.error(-32000, SAID), f'server_error="{SAID}"')

@@ -55,7 +55,10 @@ async def test_a_server_that_is_down_or_locked_is_not_called_legacy_and_keeps_it
     old.refusal = status
     async with Gateway(split(old, new, 0)) as gateway, wire.Client(gateway.url) as client:
         assert "error" in await client.request("initialize", HELLO).next()
-        assert (status_of(gateway)["undetected"], old.count("initialize")) == (["old"], 0)
+        greeters = {
+            it.message["params"]["clientInfo"]["name"] for it in old.received if it.kind == "initialize"
+        }
+        assert status_of(gateway)["undetected"] == ["old"] and greeters <= {"eragate"}
         old.refusal = None
         assert await server_met(gateway) == "old"
 
