@@ -209,7 +209,7 @@ async def _report_tools(
 def _report_table(rows: Sequence[tuple[str, ...]], report: CheckReport) -> None:
     widths = [max(len(row[column]) for row in rows) for column in range(3)]
     for row in rows:
-        report.line("  ".join([*map(str.ljust, row, widths), row[-1]]))
+        report.line("  ".join([*map(str.ljust, row, widths), row[-1]]), is_brief=True)
 
 
 def _report_settings(served: Served, report: CheckReport) -> None:

@@ -91,9 +91,7 @@ class Sides:
                 await _list_tools(member.server, era, Caller(), self._settings.limits.list_pages)
                 problem = None
                 if self.monitor.takes_sessions is None and member.server.url and not self.legacy:
-                    self.monitor.takes_sessions = bool(
-                        member.server.old
-                    ) and await member.server.takes_sessions(Caller())
+                    self.monitor.takes_sessions = await member.server.takes_sessions(Caller())
         except (UpstreamFault, RpcError) as fault:
             if problem:
                 problem = None if _wants_a_token(fault, member.server) else fault.cause.words
