@@ -16,8 +16,7 @@ from gateway.app.mounts.server import Process
 from gateway.ask.open_questions import OpenQuestions
 from gateway.ask.page import page_routes
 from gateway.background import BackgroundTasks
-from gateway.migration.history import History
-from gateway.migration.keeper import HistoryKeeper
+from gateway.migration.history import History, HistoryKeeper
 from gateway.settings.models import CannotRun, Settings, missing_extra
 from gateway.store.opening import open_store
 from gateway.telemetry.logs import call_logger

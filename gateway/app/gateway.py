@@ -55,7 +55,7 @@ class Gateway:
         async with AsyncExitStack() as opened:
             await opened.enter_async_context(core)
             if settings.admin:
-                from gateway.migration.page import status_routes
+                from gateway.migration.status import status_routes
 
                 routes = [*self.measure().routes(), *status_routes(self._snapshots)]
                 admin = await serve_admin(settings.admin, routes, self.front.entrance)

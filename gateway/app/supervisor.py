@@ -103,7 +103,7 @@ class Supervisor:
             for worker in workers:
                 self._keepers.spawn(self._keep(worker))
             if settings.admin:
-                from gateway.migration.page import status_routes
+                from gateway.migration.status import status_routes
 
                 routes = [*Metrics().routes(self._metrics), *status_routes(self._statuses)]
                 admin = await serve_admin(settings.admin, routes, lambda: self._entrance)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-from gateway.migration.health import OTHERS
+from gateway.migration.health import OTHERS, add_up
 from gateway.migration.wording import clip
 from gateway.protocol.faults import Cause, Remedy
 from gateway.telemetry.report import Client
@@ -43,17 +43,6 @@ class CensusRow(Struct, gc=False):
     lifted: int = 0
     """The calls of a modern client that a legacy server answered."""
 
-    def absorb(self, other: "CensusRow") -> None:
-        self.calls += other.calls
-        self.errors += other.errors
-        self.lifted += other.lifted
-        self.last_seen = max(self.last_seen, other.last_seen)
-        self.features |= other.features
-        self.handshakes += other.handshakes
-        self.fallbacks += other.fallbacks
-        self.questions += other.questions
-        self.follow_ups += other.follow_ups
-
 
 class Census:
     """A bounded table of clients."""
@@ -70,10 +59,13 @@ class Census:
 
     def absorb(self, rows: Iterable[CensusRow]) -> None:
         for row in rows:
-            self._row(row.client).absorb(row)
+            self._add(row.client, row)
 
     def rows(self) -> list[CensusRow]:
         return list(self._rows.values())
+
+    def _add(self, client: Client, row: CensusRow) -> None:
+        self._rows[client] = add_up([self._row(client), row])
 
     def _row(self, client: Client) -> CensusRow:
         if client not in self._rows:
@@ -87,7 +79,7 @@ class Census:
         ranked = sorted(self._rows.values(), key=lambda row: (row.calls, row.last_seen), reverse=True)
         self._rows = {row.client: row for row in ranked[: ROWS // 2]}
         for row in ranked[ROWS // 2 :]:
-            self._row(Client(OTHERS, "", row.client.era, "", "")).absorb(row)
+            self._add(Client(OTHERS, "", row.client.era, "", ""), row)
 
 
 class TrafficSeries:
@@ -97,35 +89,25 @@ class TrafficSeries:
         self._step = step
         self._length = length
         self._periods: dict[int, list[int]] = {}
-        self._current = [0] * len(LANES)
-        self._current_ends = 0
 
-    def record(self, now: float, lane: int, calls: int) -> None:
-        if now >= self._current_ends:
-            start = self._start(now)
-            self._current_ends = start + self._step
-            self._current = self._periods.setdefault(start, [0] * len(LANES))
-            if len(self._periods) > self._length:
-                del self._periods[min(self._periods)]
-        self._current[lane] += calls
+    def at(self, time: float) -> list[int]:
+        """The counts of the period that holds this time."""
+        if (start := int(time) // self._step * self._step) not in self._periods:
+            oldest = start - self._step * self._length
+            self._periods = {it: counts for it, counts in self._periods.items() if it > oldest}
+            self._periods[start] = [0] * len(LANES)
+        return self._periods[start]
 
     def periods(self, now: float) -> Periods:
         """The last `length` periods up to the present, including those without calls."""
-        last = self._start(now)
+        last = int(now) // self._step * self._step
         starts = range(last - self._step * (self._length - 1), last + 1, self._step)
         return [[start, *self._periods.get(start, [0] * len(LANES))] for start in starts]
 
-    def busy_periods(self, now: float) -> Periods:
-        first = self._start(now) - self._step * (self._length - 1)
-        return [[start, *counts] for start, counts in sorted(self._periods.items()) if start >= first]
-
     def absorb(self, periods: Iterable[list[int]]) -> None:
         for start, *counts in periods:
-            held = self._periods.setdefault(start, [0] * len(LANES))
-            held[:] = [a + b for a, b in zip(held, counts, strict=True)]
-
-    def _start(self, now: float) -> int:
-        return int(now) // self._step * self._step
+            held = self.at(start)
+            held[:] = map(sum, zip(held, counts, strict=True))
 
 
 class FailureCount(Struct, gc=False):

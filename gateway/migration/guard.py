@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from math import sqrt
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from gateway.migration.health import FEW, UNKNOWN, Counts, HealthSnapshot, Outcomes, name_of, total
 from gateway.settings.models import Guard
@@ -12,31 +12,24 @@ SUBJECT_CALLS = 10
 _SURE, _LIKELY = 3.3, 2.0
 """Thresholds for the z-score. The guard tests again after every error, so a trip needs the stricter one."""
 
-Grade = Literal["worse", "within margin", "unclear"]
-
 
 class Concern(NamedTuple):
     """A subject that fails more often on the modern server. The empty subject is the server as a whole."""
 
-    grade: Grade
+    is_certain: bool
+    """The excess is beyond both chance and the margin."""
     subject: str
     counts: Counts
-    judged: Counts
-    """The calls that are left without the caller who had the most errors."""
+    """Without the caller who had the most errors, if enough others have called."""
     usual: float | None
     """The legacy server's error rate, if it has had such calls."""
     error: str
 
-    def words(self, period: str = "") -> str:
+    def words(self, period: str) -> str:
         failed = f"{self.counts.errors:,} of {self.counts.calls:,}"
         what = f"{name_of(self.subject)} failed {failed} calls" if self.subject else f"{failed} calls failed"
-        what = f"{what} {period}".rstrip()
-        if self.judged.errors and self.judged != Counts(self.counts.calls, self.counts.errors):
-            left = f"{self.judged.errors:,} of {self.judged.calls:,} ({self.judged.rate:.0%})"
-            whose = "the" if self.subject else "each tool's"
-            what += f", or {left} without {whose} caller with the most errors"
         against = "" if self.usual is None else f", against {self.usual:.0%} on the legacy server"
-        return f"{what}{against}, most often with “{self.error}”"
+        return f"{what} {period}{against}, most often with “{self.error}”"
 
 
 def reason_to_trip(
@@ -47,7 +40,7 @@ def reason_to_trip(
         return None
     for concern in concerns(guard, modern, legacy, moved):
         enough = min(SUBJECT_CALLS, guard.calls) if concern.subject else guard.calls
-        if concern.grade == "worse" and concern.judged.calls >= enough:
+        if concern.is_certain and concern.counts.calls >= enough:
             return concern
     return None
 
@@ -57,27 +50,24 @@ def concerns(
 ) -> list[Concern]:
     """The concerns of the window, gravest first."""
     subjects = {name: it for name, it in modern.recent.subjects.items() if name not in (UNKNOWN, *moved)}
-    found, judged, expected_errors, errors = [], [], 0.0, Outcomes()
+    found, judged, expected_errors = [], [], 0.0
     for subject, outcomes in subjects.items():
         usual, counts = _usual(guard, legacy, subject), _without_worst_caller(outcomes)
         judged.append(counts)
         expected_errors += counts.calls * usual.rate
-        if counts.errors:
-            errors.absorb(outcomes)
-        grade = _grade(guard, counts, usual)
-        if not grade and counts.calls < FEW and _grade(guard, outcomes, usual):
-            grade = "unclear"  # Too few others have called to show that the errors are one caller's own.
-        if grade:
+        # It takes a few calls by others to show that one caller's errors are its own.
+        shown = counts if counts.calls >= FEW else outcomes
+        if _certainty(guard, shown, usual):
+            is_certain = _certainty(guard, counts, usual) == 2
             rate = usual.rate if subject in legacy.tracks else None
-            found.append(Concern(grade, subject, outcomes, counts, rate, outcomes.commonest_error))
+            found.append(Concern(is_certain, subject, shown, rate, outcomes.commonest_error))
     # Errors that are spread thinly over many subjects show only in the sum.
-    whole = total(judged)
-    calls = max(legacy.ever.calls, guard.calls)
+    whole, calls = total(judged), max(legacy.ever.calls, guard.calls)
     usual = Counts(calls, round(calls * expected_errors / max(whole.calls, 1)))
-    if grade := _grade(guard, whole, usual):
-        everything, rate = total(subjects.values()), usual.rate if legacy.tracks else None
-        found.append(Concern(grade, "", everything, whole, rate, errors.commonest_error))
-    return sorted(found, key=lambda it: (it.grade != "worse", not it.subject, -it.counts.errors))
+    if certainty := _certainty(guard, whole, usual):
+        error = max(subjects.values(), key=lambda it: it.errors).commonest_error
+        found.append(Concern(certainty == 2, "", whole, usual.rate if legacy.tracks else None, error))
+    return sorted(found, key=lambda it: (not it.is_certain, not it.subject, -it.counts.errors))
 
 
 def _usual(guard: Guard, legacy: HealthSnapshot, subject: str) -> Counts:
@@ -102,13 +92,11 @@ def _without_worst_caller(outcomes: Outcomes) -> Counts:
     return Counts(outcomes.calls - worst.calls, outcomes.errors - worst.errors)
 
 
-def _grade(guard: Guard, counts: Counts, usual: Counts) -> Grade | None:
-    """A two-proportion z-test keeps a few unlucky calls from passing the margin."""
+def _certainty(guard: Guard, counts: Counts, usual: Counts) -> int:
+    """By a two-proportion z-test: 2 if it fails more by the margin, 1 if it may, and else 0."""
     excess, margin = counts.rate - usual.rate, guard.margin_percent / 100
     if counts.errors < FEW or excess <= margin / 2:
-        return None
+        return 0
     pooled = total((counts, usual)).rate
     z = excess / sqrt(pooled * (1 - pooled) * (1 / counts.calls + 1 / usual.calls))
-    if z >= _SURE:
-        return "worse" if excess > margin else "within margin"
-    return "unclear" if excess > margin and z >= _LIKELY else None
+    return (z >= _SURE) + (excess > margin and z >= _LIKELY)

@@ -3,11 +3,12 @@
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable
-from itertools import accumulate
+from itertools import chain
 from statistics import median
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import astuple
 
 from gateway.migration.wording import blank_unprintable, clip
 
@@ -28,7 +29,7 @@ WEEK = 7 * 24 * 3600
 _SLICES = 10
 _BOUNDS = [0.0001 * 2 ** (step / 4) for step in range(101)]  # 0.1 ms to 56 minutes, 19% apart
 
-Ending = Literal["ok", "refused", "failed", "unreached", "denied", "abandoned", "incapable"]
+Ending = Literal["ok", "refused", "failed", "unreached", "denied", "abandoned"]
 """How a request ended at the server.
 
 - `refused`: an error that may be the caller's own mistake, such as a result with `isError`
@@ -36,8 +37,29 @@ Ending = Literal["ok", "refused", "failed", "unreached", "denied", "abandoned", 
 - `unreached`: it never arrived, which says nothing of its tool
 - `denied`: its credentials were refused
 - `abandoned`: its client gave up. The monitor makes that `failed`, or drops it
-- `incapable`: -32021. The monitor makes that `refused`, or drops it
 """
+
+
+def add_up(each: Iterable[Any]) -> Any:
+    """Several workers' or periods' records as one. Counts add, collections join, and times give the latest.
+
+    Of anything else, the first that is set stands. The result may share parts with what it was made of.
+    """
+    parts = [part for part in each if part is not None]
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    match first := parts[0]:
+        case Struct():
+            return type(first)(*map(add_up, zip(*map(astuple, parts), strict=True)))
+        case dict():
+            return {key: add_up(part.get(key) for part in parts) for key in dict.fromkeys(chain(*parts))}
+        case list() | set() | frozenset():
+            return type(first)(chain(*parts))
+        case bool() | float():
+            return max(parts)
+        case int():
+            return sum(parts)
+    return first
 
 
 class Sample(Struct, gc=False):
@@ -66,9 +88,9 @@ class Counts(Struct, gc=False):
 class Outcomes(Counts, gc=False):
     """The requests for one subject, with who made them and what went wrong."""
 
-    callers: dict[str, Counts] = field(default_factory=dict)
+    callers: dict[str, Counts] = {}
     """Each caller's counts, without `failed` and `unreached` requests, which are no caller's mistake."""
-    messages: dict[str, int] = field(default_factory=dict)
+    messages: dict[str, int] = {}
 
     @property
     def commonest_error(self) -> str:
@@ -76,25 +98,15 @@ class Outcomes(Counts, gc=False):
 
     def record(self, sample: Sample) -> None:
         self.calls += 1
-        if sample.ending == "ok":
-            (self.callers.get(sample.caller) or self._add_caller(sample.caller)).calls += 1
-            return
-        self.errors += 1
-        self._count_message(sample.error, 1)
-        if sample.ending == "refused":
+        if sample.ending in ("ok", "refused"):
             own = self.callers.get(sample.caller) or self._add_caller(sample.caller)
             own.calls += 1
-            own.errors += 1
-
-    def absorb(self, other: "Outcomes") -> None:
-        self.calls += other.calls
-        self.errors += other.errors
-        for caller, counts in other.callers.items():
-            own = self.callers.get(caller) or self._add_caller(caller)
-            own.calls += counts.calls
-            own.errors += counts.errors
-        for message, times in other.messages.items():
-            self._count_message(message, times)
+            own.errors += sample.ending == "refused"
+        if sample.ending != "ok":
+            self.errors += 1
+            if sample.error not in self.messages and len(self.messages) >= MESSAGES:
+                del self.messages[min(self.messages, key=self.messages.__getitem__)]
+            self.messages[sample.error] = self.messages.get(sample.error, 0) + 1
 
     def _add_caller(self, caller: str) -> Counts:
         """A full table drops the callers with the fewest errors, since the guard needs only the worst."""
@@ -103,31 +115,20 @@ class Outcomes(Counts, gc=False):
             self.callers = dict(ranked[: CALLERS // 4])
         return self.callers.setdefault(caller, Counts())
 
-    def _count_message(self, message: str, times: int) -> None:
-        if message not in self.messages and len(self.messages) >= MESSAGES:
-            del self.messages[min(self.messages, key=self.messages.__getitem__)]
-        self.messages[message] = self.messages.get(message, 0) + times
-
 
 class Window(Counts, gc=False):
     """The requests of a stretch of time."""
 
-    subjects: dict[str, Outcomes] = field(default_factory=dict)
-    latencies: list[int] = field(default_factory=lambda: [0] * len(_BOUNDS))
-    """A histogram, which unlike a percentile can be added to another worker's."""
+    subjects: dict[str, Outcomes] = {}
+    latencies: dict[int, int] = {}
+    """A histogram over `_BOUNDS`, which unlike a percentile can be added to another worker's."""
 
     def milliseconds(self, quantile: float) -> float | None:
-        if not self.calls:
-            return None
-        bucket = bisect_left(list(accumulate(self.latencies)), quantile * self.calls)
-        return round(1000 * _BOUNDS[bucket], 1)
-
-    def absorb(self, other: "Window") -> None:
-        self.calls += other.calls
-        self.errors += other.errors
-        self.latencies = [a + b for a, b in zip(self.latencies, other.latencies, strict=True)]
-        for subject, outcomes in other.subjects.items():
-            self.subjects.setdefault(subject, Outcomes()).absorb(outcomes)
+        counted = 0
+        for bucket, calls in sorted(self.latencies.items()):
+            if (counted := counted + calls) >= quantile * self.calls:
+                return round(1000 * _BOUNDS[bucket], 1)
+        return None
 
 
 class TrackRecord(Struct, gc=False):
@@ -135,8 +136,11 @@ class TrackRecord(Struct, gc=False):
 
     ever: Outcomes = field(default_factory=Outcomes)
     last_ok: float = 0.0
-    last: list[Sample] = field(default_factory=list)
+    last: list[Sample] = []
     """The last `LAST_CALLS` requests, mirrored and denied ones too, oldest first."""
+
+    def __post_init__(self) -> None:
+        self.last = sorted(self.last, key=lambda it: it.ended)[-LAST_CALLS:]
 
     def median_seconds(self, least: int = 1) -> float | None:
         """Of the last requests that succeeded, if there are that many."""
@@ -147,11 +151,6 @@ class TrackRecord(Struct, gc=False):
         """The last `FEW` requests, if they all failed after `since`."""
         failed = [it for it in self.last[-FEW:] if it.ending != "ok" and it.ended > since]
         return failed if len(failed) == FEW else []
-
-    def absorb(self, other: "TrackRecord") -> None:
-        self.ever.absorb(other.ever)
-        self.last_ok = max(self.last_ok, other.last_ok)
-        self.last = sorted(self.last + other.last, key=lambda it: it.ended)[-LAST_CALLS:]
 
 
 class Probe(Struct, gc=False):
@@ -171,7 +170,7 @@ class HealthSnapshot(Struct):
     listed: set[str] | None
     """The subjects of its tools, if it has given a list."""
     probe: Probe
-    overdue: list[str] = field(default_factory=list)
+    overdue: list[str] = []
     """The subject of each request that is still open, and has waited too long."""
 
     @property
@@ -187,22 +186,10 @@ class HealthSnapshot(Struct):
     def track(self, subject: str) -> TrackRecord:
         return self.tracks.get(subject) or TrackRecord()
 
-    def absorb(self, other: "HealthSnapshot") -> None:
-        self.recent.absorb(other.recent)
-        for subject, track in other.tracks.items():
-            self.tracks.setdefault(subject, TrackRecord()).absorb(track)
-        if other.listed is not None:
-            self.listed = other.listed | (self.listed or set())
-        self.probe = other.probe if other.probe.problem else self.probe
-        self.overdue += other.overdue
-
 
 def total(each: Iterable[Counts]) -> Counts:
-    result = Counts()
-    for counts in each:
-        result.calls += counts.calls
-        result.errors += counts.errors
-    return result
+    each = list(each)
+    return Counts(sum(it.calls for it in each), sum(it.errors for it in each))
 
 
 def subject_of(tool: str) -> str:
@@ -217,14 +204,6 @@ def name_of(subject: str) -> str:
     return subject.removeprefix(TOOL)
 
 
-class _Slice(Struct, gc=False):
-    """A tenth of the sliding window."""
-
-    serial: int
-    began: float
-    window: Window
-
-
 class Health:
     """Counts one server's requests in one process, both in a sliding window and since it was opened."""
 
@@ -233,8 +212,8 @@ class Health:
         self.listed: dict[str, tuple[str, float]] | None = None
         """By a tool's subject, the credential to which it was last listed, and when."""
         self.probe = Probe()
-        self._slices: deque[_Slice] = deque(maxlen=4 * _SLICES)
-        self._serial = 0
+        self._slices: deque[tuple[float, Window]] = deque(maxlen=4 * _SLICES)
+        """The window in tenths, each with its beginning."""
         self._slice_ends = 0.0
 
     def record(self, sample: Sample, window_seconds: float) -> None:
@@ -251,17 +230,20 @@ class Health:
             return
         track.ever.record(sample)
         if sample.ended >= self._slice_ends:
-            self._begin_slice(sample.ended, window_seconds)
-        window = self._slices[-1].window
+            while self._slices and self._slices[0][0] <= sample.ended - window_seconds:
+                self._slices.popleft()
+            self._slices.append((sample.ended, Window()))
+            self._slice_ends = sample.ended + window_seconds / _SLICES
+        window, bucket = self._slices[-1][1], bisect_left(_BOUNDS, sample.seconds, 0, len(_BOUNDS) - 1)
         window.calls += 1
         window.errors += sample.ending != "ok"
-        window.latencies[bisect_left(_BOUNDS, sample.seconds, 0, len(_BOUNDS) - 1)] += 1
+        window.latencies[bucket] = window.latencies.get(bucket, 0) + 1
         (window.subjects.get(subject) or window.subjects.setdefault(subject, Outcomes())).record(sample)
 
-    def mark(self) -> int:
-        """A mark by which `snapshot` can leave out all that has been recorded so far."""
+    def mark(self) -> float:
+        """A `since` for `snapshot` that leaves out all that has been recorded so far."""
         self._slice_ends = 0.0
-        return self._serial
+        return self._slices[-1][0] if self._slices else 0.0
 
     def note_list(self, tools: list[str], credential: str, is_first_page: bool, now: float) -> None:
         """Lists differ by caller, so a new one outdates only what was listed to the same credential."""
@@ -273,21 +255,11 @@ class Health:
         room = 4 * SUBJECTS - len(listed)
         self.listed = listed | {subject_of(name): (credential, now) for name in tools[:room]}
 
-    def snapshot(self, name: str, since: float, mark: int = 0) -> HealthSnapshot:
-        recent = Window()
-        for each in self._slices:
-            if each.began > since and each.serial > mark:
-                recent.absorb(each.window)
+    def snapshot(self, name: str, since: float) -> HealthSnapshot:
+        recent = add_up(window for began, window in self._slices if began > since) or Window()
         listed = None if self.listed is None else set(self.listed)
         return HealthSnapshot(name, recent, self.tracks, listed, self.probe)
 
     def offers(self, subject: str) -> bool:
         track = self.tracks.get(subject)
         return subject in (self.listed or ()) or bool(track and track.last_ok)
-
-    def _begin_slice(self, now: float, window_seconds: float) -> None:
-        while self._slices and self._slices[0].began <= now - window_seconds:
-            self._slices.popleft()
-        self._serial += 1
-        self._slices.append(_Slice(self._serial, now, Window()))
-        self._slice_ends = now + window_seconds / _SLICES

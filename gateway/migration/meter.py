@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 from gateway.migration.health import TOOL, Ending, Health, Sample, subject_of
 from gateway.migration.wording import blank_unprintable, clip, error_in
 from gateway.protocol.envelope import CLIENT_INFO, COMPLETE, LIST_KEYS, LISTEN
-from gateway.protocol.errors import METHOD_NOT_FOUND, MISSING_CAPABILITY, RpcError
+from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
 from gateway.protocol.jsonrpc import NULL, Fields, Response, TooManyValues, field, open_as
 from gateway.telemetry.report import outcome_of
 from gateway.upstream.seam import Caller, Notify, NotSent, Request, Upstream, UpstreamFault
@@ -101,12 +101,11 @@ class Measurement(Struct, eq=False):
             if self.subject == "tools/list" and "tools" in result:
                 self._meter.note_tools(result["tools"], self._params, self._caller)
             return ("ok", "") if result.get("resultType", COMPLETE) == COMPLETE else None
-        code = response.error.code if response.error else None
-        if code == METHOD_NOT_FOUND and self.subject in _OPTIONAL_LISTS:
+        if response.error and response.error.code == METHOD_NOT_FOUND and self.subject in _OPTIONAL_LISTS:
             return None
-        ending: Ending = "failed" if outcome == "failed" else "refused"
-        error = error_in(response, self._params.get("arguments"))
-        return "incapable" if code == MISSING_CAPABILITY else ending, error
+        return "failed" if outcome == "failed" else "refused", error_in(
+            response, self._params.get("arguments")
+        )
 
 
 def _of_problem(problem: BaseException | None) -> tuple[Ending, str] | None:

@@ -63,7 +63,7 @@ class Monitor:
         self._detours = Detours()
         self.rerouted: Callable[[], None] = lambda: None
         """Called when `detours` has changed."""
-        self._mark = 0
+        self._mark = 0.0
         self._is_check_due = self._has_errors = self._is_unreached = False
         self._next_check = 0.0
 
@@ -93,8 +93,7 @@ class Monitor:
     @property
     def detours(self) -> Detours:
         """As of the guard's last check here, and the last news from the store."""
-        if self._events is not self._history.events:
-            self._follow_events()
+        self._follow_events()
         return self._detours
 
     def note_needs_session(self, tool: str, needs: bool) -> None:
@@ -129,7 +128,7 @@ class Monitor:
             row.follow_ups += report.is_follow_up
             row.lifted += self._legacy is not None and report.upstream == self._legacy.name
         for series in tally.traffic.values():
-            series.record(now, lane, 1)
+            series.at(now)[lane] += 1
         self._judge(is_urgent=False)
 
     def snapshot(self, undetected: Sequence[str] = ()) -> dict[str, Any]:
@@ -137,19 +136,19 @@ class Monitor:
         self._judge(is_urgent=True)
         settings, history, now = self._settings, self._history, self._clock()
         legacy, modern = (it and self._side(it) for it in (self._legacy, self._modern))
+        old = settings.upstreams.get(legacy.name) if legacy else None
+        window_start = now - settings.guard.window_seconds
         tools = [tool for side in (legacy, modern) if side for tool in side.tools]
         evidence = Evidence(
             now=now,
             started=history.started,
             legacy=legacy,
             modern=modern,
-            undetected=list(undetected),
+            undetected=set(undetected),
             unserved=settings.unserved,
             takes_sessions=bool(self.takes_sessions),
             share=self.share,
-            is_lifted=any(
-                legacy and name == legacy.name and it.lift for name, it in settings.upstreams.items()
-            ),
+            is_lifted=bool(old and old.lift),
             rules=len(settings.rules),
             ruled={it: self.split.by_tool(name_of(it)) for it in tools} if self.split else {},
             detours=self.detours,
@@ -162,9 +161,7 @@ class Monitor:
             not_stored=history.not_stored(),
             store_problem=history.store_problem,
             failures=history.failures.counts(now),
-            failed_connections=sum(
-                now - time < settings.guard.window_seconds for time in history.failed_connections
-            ),
+            failed_connections=sum(time > window_start for time in history.failed_connections),
         )
         plain: dict[str, Any] = msgspec.to_builtins(evidence)
         return plain
@@ -199,8 +196,7 @@ class Monitor:
 
     def _weigh(self, sample: Sample, modern: NamedMeter) -> None:
         """Raise or end an objection for a sample of the modern server, and tell the guard of it."""
-        if self._events is not self._history.events:
-            self._follow_events()
+        self._follow_events()
         subject = sample.subject
         if sample.ending == "ok":
             self._is_check_due |= self._has_errors
@@ -219,9 +215,6 @@ class Monitor:
         if sample.ending == "abandoned":
             sample.ending = "failed"
             return sample.seconds >= self._hang_seconds(sample.subject, side)
-        if sample.ending == "incapable":
-            sample.ending = "refused"
-            return self._settings.ask.mode in ("auto", "off")
         if sample.ending == "refused" and not self._is_offered(sample.subject):
             sample.subject = UNKNOWN
         return True
@@ -252,14 +245,15 @@ class Monitor:
     # The guard.
 
     def _judge(self, is_urgent: bool) -> None:
-        if self._events is not self._history.events:
-            self._follow_events()
+        self._follow_events()
         self._take_samples()
         if self._is_check_due and (is_urgent or self._clock() >= self._next_check):
             self._check_guard()
 
     def _follow_events(self) -> None:
         """A trip here or on another replica holds until a reload anywhere, or a start with other routing."""
+        if self._events is self._history.events:
+            return
         self._events = self._history.events
         self._objections = objections(self._events)
         reload = None
@@ -297,7 +291,7 @@ class Monitor:
         if not (legacy and modern and guard.enabled) or self._detours.is_all_tripped:
             return
         since = now - guard.window_seconds
-        candidate = modern.meter.health.snapshot(modern.name, since, self._mark)
+        candidate = modern.meter.health.snapshot(modern.name, max(since, self._mark))
         # An early burst of errors is judged again by the successes that bring the calls up to enough.
         self._has_errors = candidate.recent.errors > 0 and candidate.recent.calls < guard.calls
         control, moved = legacy.meter.health.snapshot(legacy.name, since), [it.subject for it in self._trips]

@@ -3,7 +3,6 @@
 import asyncio
 import random
 import re
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -101,15 +100,6 @@ class ShadowFindings(Struct, gc=False):
 
     def skip(self, reason: str) -> None:
         self.skipped[reason] = self.skipped.get(reason, 0) + 1
-
-    def absorb(self, other: "ShadowFindings") -> None:
-        self.matched += other.matched
-        self.mismatched += other.mismatched
-        self.skipped = dict(Counter(self.skipped) + Counter(other.skipped))
-        self.proven = dict(Counter(self.proven) + Counter(other.proven))
-        for ours, theirs in ((self.mismatches, other.mismatches), (self.noise, other.noise)):
-            for each in theirs.values():
-                count_mismatch(ours, each)
 
 
 def count_mismatch(table: dict[str, Mismatch], found: Mismatch) -> None:

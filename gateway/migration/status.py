@@ -1,22 +1,81 @@
-"""The status: every worker's snapshot, added up. docs/migration.md describes the JSON."""
+"""The admin routes: every worker's evidence added up, as JSON and as pages with nothing to fetch."""
 
 from collections import Counter
-from collections.abc import Iterable
-from operator import or_
+from collections.abc import Awaitable, Callable, Iterable
+from datetime import UTC, datetime
 from typing import Any, get_args
 
 import msgspec
+from aiohttp import web
 
 from gateway.migration.counts import LANES, CensusRow, FailureCount, RecentFailures
-from gateway.migration.health import WEEK, HealthSnapshot, Outcomes, name_of
+from gateway.migration.health import WEEK, HealthSnapshot, Outcomes, add_up, name_of
 from gateway.migration.history import RELOADS, EvidenceKind, HistoryTally, MigrationEvent
 from gateway.migration.routing import Detours
 from gateway.migration.shadow import commonest_first
 from gateway.migration.verdicts import Evidence, may_raise_weight, may_retire_adapter
+from gateway.migration.wording import ago, counted, duration
+from gateway.pages import HEADERS, render
 from gateway.telemetry.causes import ADVICE
 
 ECHO_SECONDS = 10
 """Equal events within this time are shown as one, since every worker and replica notes the same reload."""
+
+Collect = Callable[[], Awaitable[list[dict[str, dict[str, Any]]]]]
+"""Fetches from every worker a `Monitor.snapshot` of each mount, by the mount's name."""
+
+SHOWN_ROWS = 10
+"""How many rows of a long table are shown, unless the query has `all`."""
+
+_HELPERS = {
+    "lanes": LANES,
+    "ago": ago,
+    "counted": counted,
+    "duration": duration,
+    "number": "{:,}".format,
+    "utc": lambda seconds: f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC",
+    "totals": lambda periods: [sum(period[lane] for lane in LANES) for period in periods],
+    "path_of": lambda mount: f"/{mount}/mcp" if mount else "/mcp",
+}
+
+
+def status_routes(collect: Collect) -> list[web.RouteDef]:
+    async def as_json(request: web.Request) -> web.Response:
+        return web.json_response(merge_mounts(await collect()), headers=HEADERS)
+
+    async def as_page(request: web.Request) -> web.Response:
+        workers = await collect()
+        has_mounts = any(workers[0])
+        view = {"rows": None if "all" in request.query else SHOWN_ROWS, **_HELPERS}
+        if has_mounts and "mount" not in request.query:
+            return render("migration/mounts.html", **_every_mount(merge_mounts(workers)), **view)
+        mount = request.query.get("mount", "")
+        view |= {"mount": mount, "has_mounts": has_mounts}
+        return render("migration/status.html", **_status_of(mount, workers), **view)
+
+    async def as_verdict(request: web.Request) -> web.Response:
+        verdict = _status_of(request.query.get("mount", ""), await collect())["raise_weight"]
+        status = 200 if verdict["answer"] in ("yes", "done") else 412
+        return web.json_response(verdict, status=status, headers=HEADERS)
+
+    verdicts = web.get("/verdict", as_verdict), web.post("/verdict", as_verdict)
+    return [web.get("/", as_page), web.get("/status", as_json), *verdicts]
+
+
+def _status_of(mount: str, workers: list[dict[str, dict[str, Any]]]) -> dict[str, Any]:
+    if not (snapshots := [worker[mount] for worker in workers if mount in worker]):
+        raise web.HTTPNotFound(text="No mount has that name\n", headers=HEADERS)
+    return merge(snapshots)
+
+
+def _every_mount(status: dict[str, Any]) -> dict[str, Any]:
+    """`/mcp` gets a row only if it is served, but its failures include all requests for unknown paths."""
+    every = {"": status, **status["mounts"]}
+    failures = [it | {"mount": name} for name, mount in every.items() for it in mount["failures"]]
+    return status | {
+        "mounts": every if status["upstreams"] or status["undetected"] else status["mounts"],
+        "failures": sorted(failures, key=lambda it: -it["last_seen"]),
+    }
 
 
 def merge_mounts(workers: list[dict[str, Any]]) -> dict[str, Any]:
@@ -27,17 +86,18 @@ def merge_mounts(workers: list[dict[str, Any]]) -> dict[str, Any]:
 
 def merge(snapshots: Iterable[dict[str, Any]]) -> dict[str, Any]:
     """One mount's status. Its settings are the first worker's, since workers differ only during a reload."""
-    it, *others = parts = msgspec.convert(list(snapshots), list[Evidence])
-    it.now = now = max(part.now for part in parts)
-    starts, trips = [part.started for part in parts], [part.tripped for part in parts if part.tripped]
+    parts = msgspec.convert(list(snapshots), list[Evidence], str_keys=True)
+    first, it = parts[0], add_up(parts)
+    it.guard_settings, it.rules, it.shadow_tools = first.guard_settings, first.rules, first.shadow_tools
+    it.detours = Detours(*map(add_up, zip(*(part.detours for part in parts), strict=True)))
     stored = max((part.stored for part in parts if part.stored), key=lambda it: it.until, default=None)
-    tally = HistoryTally([*filter(None, [stored]), *(record for part in parts for record in part.not_stored)])
-    # Without a store, a restarted worker has forgotten what it saw.
-    it.started = stored.since if stored else max(starts)
+    tally, now = HistoryTally([*filter(None, [stored]), *it.not_stored]), it.now
     it.census, it.events = tally.census.rows(), [event for event in tally.events if now - event.time < WEEK]
-    for other in others:
-        _absorb(it, other)
-    failures = RecentFailures(each for part in parts for each in part.failures).counts(now)
+    refused_reload = _refused_reload(it.events, min(part.started for part in parts))
+    # Without a store, a restarted worker has forgotten what it saw.
+    it.started = stored.since if stored else it.started
+    failures = RecentFailures(it.failures).counts(now)
+    trips = sum(part.tripped is not None for part in parts)
     return {
         "time": round(now),
         "started": round(it.started),
@@ -47,20 +107,17 @@ def merge(snapshots: Iterable[dict[str, Any]]) -> dict[str, Any]:
         "problem": _problem(it, failures),
         "raise_weight": may_raise_weight(it),
         "retire_adapter": may_retire_adapter(it),
-        "upstreams": [
-            _upstream(era, side, it.share if era == "modern" else 1 - it.share)
-            for era, side in it.sides.items()
-        ],
-        "failed_connections": sum(part.failed_connections for part in parts),
+        "upstreams": [_upstream(era, side, it.share) for era, side in it.sides.items()],
+        "failed_connections": it.failed_connections,
         "tools": _tools(it),
-        "undetected": it.undetected,
+        "undetected": sorted(it.undetected),
         "unserved": it.unserved,
         "is_lifted": it.is_lifted,
         "rules": it.rules,
-        "guard": {**it.guard_settings, "tripped": it.tripped, "tripped_workers": len(trips)},
+        "guard": {**it.guard_settings, "tripped": it.tripped, "tripped_workers": trips},
         "shadow": None if it.shadow_percent is None else _shadow(it),
         "events": _events([event for event in it.events if event.kind not in get_args(EvidenceKind)]),
-        "refused_reload": _refused_reload(it.events, min(starts)),
+        "refused_reload": refused_reload,
         "traffic": {
             scale: [dict(zip(("start", *LANES), period, strict=True)) for period in series.periods(now)]
             for scale, series in tally.traffic.items()
@@ -68,17 +125,6 @@ def merge(snapshots: Iterable[dict[str, Any]]) -> dict[str, Any]:
         "census": _census(it.census),
         "failures": [_failure(each) for each in failures],
     }
-
-
-def _absorb(it: Evidence, other: Evidence) -> None:
-    for era, side in other.sides.items():
-        if era in it.sides:
-            it.sides[era].absorb(side)
-    it.findings.absorb(other.findings)
-    it.undetected = sorted({*it.undetected, *other.undetected})
-    it.ruled |= other.ruled
-    it.detours = Detours(*map(or_, it.detours, other.detours))
-    it.tripped, it.store_problem = it.tripped or other.tripped, it.store_problem or other.store_problem
 
 
 def _problem(it: Evidence, failures: list[FailureCount]) -> str | None:
@@ -106,7 +152,7 @@ def _upstream(era: str, side: HealthSnapshot, share: float) -> dict[str, Any]:
     return {
         "name": side.name,
         "era": era,
-        "percent": round(100 * share, 2),
+        "percent": round(100 * (share if era == "modern" else 1 - share), 2),
         "calls": side.recent.calls,
         "errors": side.recent.errors,
         "error_percent": round(100 * side.recent.rate, 2),
@@ -165,12 +211,8 @@ def _shadow(it: Evidence) -> dict[str, Any]:
 def _events(events: list[MigrationEvent]) -> list[dict[str, Any]]:
     shown: list[MigrationEvent] = []
     for event in events:
-        last = shown[-1] if shown else None
-        if (
-            not last
-            or (last.kind, last.text) != (event.kind, event.text)
-            or event.time > last.time + ECHO_SECONDS
-        ):
+        is_same = shown and (shown[-1].kind, shown[-1].text) == (event.kind, event.text)
+        if not is_same or event.time > shown[-1].time + ECHO_SECONDS:
             shown.append(event)
     return [{"time": round(it.time), "kind": it.kind, "text": it.text} for it in reversed(shown)]
 
@@ -183,22 +225,12 @@ def _refused_reload(events: list[MigrationEvent], started: float) -> str | None:
 
 def _census(rows: list[CensusRow]) -> list[dict[str, Any]]:
     """The census as JSON. As programs may share a name, `speaks_modern` needs every handshake's probe."""
-    handshakes, fallbacks = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
-    for row in rows:
-        handshakes[row.client.name, row.client.version] += row.handshakes
-        fallbacks[row.client.name, row.client.version] += row.fallbacks
-
-    def speaks_modern(row: CensusRow) -> bool:
-        if row.client.era == "modern" or row.handshakes:
-            return row.fallbacks == row.handshakes
-        # The server chose another protocol version, so the handshake is in the row of the one asked for.
-        name = row.client.name, row.client.version
-        return 0 < fallbacks[name] == handshakes[name]
-
+    unprobed = {(row.client.name, row.client.version) for row in rows if row.fallbacks < row.handshakes}
+    probed = {(row.client.name, row.client.version) for row in rows if row.fallbacks} - unprobed
     return [
         {
             **msgspec.to_builtins(row.client),
-            "speaks_modern": speaks_modern(row),
+            "speaks_modern": row.client.era == "modern" or (row.client.name, row.client.version) in probed,
             "features": sorted(row.features),
             "calls": row.calls,
             "errors": row.errors,

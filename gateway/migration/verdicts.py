@@ -31,7 +31,7 @@ class Evidence(Struct, dict=True):
     started: float
     legacy: HealthSnapshot | None
     modern: HealthSnapshot | None
-    undetected: list[str]
+    undetected: set[str]
     unserved: dict[str, str]
     takes_sessions: bool
     share: float
@@ -150,7 +150,7 @@ def _names(subjects: list[str]) -> str:
 
 def _is_known(it: Evidence) -> Finding:
     if it.undetected:
-        text = f"The era of {listing(it.undetected)} is still unknown."
+        text = f"The era of {listing(sorted(it.undetected))} is still unknown."
         return Finding(text, "See the log, and check that the server is running.")
     return Finding("There is no modern upstream yet.", "Add it with weight 0, and with [shadow].")
 
@@ -184,7 +184,7 @@ def _tools_work(it: Evidence, modern: HealthSnapshot) -> Finding:
     if failing:
         text = f"{_names([*failing])} failed on the modern server, and no call has succeeded since"
         return Finding(f"{text}: “{next(iter(failing.values()))}”.", _TRY_IT)
-    return Finding(f"No tool has failed its last {FEW} calls there alone.")
+    return Finding("No tool keeps failing there.")
 
 
 def _none_overdue(modern: HealthSnapshot) -> Finding:
@@ -229,7 +229,7 @@ def _reads_match(it: Evidence) -> Finding:
 def _error_rates(it: Evidence, modern: HealthSnapshot, legacy: HealthSnapshot) -> Finding:
     for concern in concerns(it.guard, modern, legacy, [s for s in modern.tracks if not it.exists(s)]):
         step = f"Look into the error. It counts for {duration(it.guard.window_seconds)}, even after a fix."
-        return Finding(f"On the modern server, {concern.words()}.", step, concern.grade == "worse")
+        return Finding(f"On the modern server, {concern.words('lately')}.", step, concern.is_certain)
     return Finding("Its error rates are within the guard's margin.")
 
 

@@ -243,6 +243,7 @@ async def test_serve_and_check_take_a_clients_file_and_name_each_mount(tmp_path)
             assert 'mount="New-One"' in await (await fetch(gateway.admin_url + "/metrics")).text()
             status = await (await fetch(gateway.admin_url + "/status")).json()
             assert (list(status["mounts"]), status["census"]) == (["New-One", "old"], [])
+            assert "NOT_SET_ANYWHERE" in status["unserved"]["broken"]
             whole = file.read_text()
             file.write_text(whole.replace('"url"', '"ur"', 1))
             gateway.signal(signal.SIGHUP)

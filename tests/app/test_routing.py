@@ -116,7 +116,7 @@ async def test_a_question_that_waits_in_the_chat_is_still_answered_after_a_rollb
 
 
 async def test_a_trip_moves_its_tool_alone_at_every_replica_and_tells_open_sessions(tmp_path, monkeypatch):
-    monkeypatch.setattr("gateway.migration.keeper.SYNC_SECONDS", 0.05)
+    monkeypatch.setattr("gateway.migration.history.SYNC_SECONDS", 0.05)
     shared = {"guard": {"calls": 5}, "store": str(tmp_path / "store.db")}
     async with (
         migration(100, **shared) as it,

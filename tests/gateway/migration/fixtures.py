@@ -17,7 +17,7 @@ from gateway.telemetry.report import CallReport, Client
 OLD_CLIENT = Client("editor", "1.0", "legacy", "2025-11-25", "http")
 NEW_CLIENT = Client("agent", "2.0", "modern", "2026-07-28", "http")
 DAY = 86400
-OUTCOMES = {"ok": "ok", "refused": "tool_error", "abandoned": "cancelled", "incapable": "refused"}
+OUTCOMES = {"ok": "ok", "refused": "tool_error", "abandoned": "cancelled"}
 
 
 def settings(percent=50, lift=False, **rest):

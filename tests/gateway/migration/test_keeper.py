@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from gateway.migration.keeper import GAP_SECONDS, OWNER, HistoryKeeper
+from gateway.migration.history import GAP_SECONDS, OWNER, HistoryKeeper
 from gateway.settings.models import Limits, Settings
 from gateway.store.base import SESSION
 from gateway.store.opening import open_store

@@ -36,7 +36,7 @@ async def measured(answers, method="tools/call", times=1):
         ({**text("No such note"), "isError": True}, ["refused"]),
         (lambda call: call.error(-32602), ["refused"]),
         (lambda call: call.error(-32603), ["failed"]),
-        (lambda call: call.error(-32021), ["incapable"]),
+        (lambda call: call.error(-32021), ["refused"]),
         (lambda call: call.http(502), ["failed"]),
         (lambda call: call.drop(), ["failed"]),
         (lambda call: call.http(413), ["refused"]),

@@ -10,8 +10,9 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from msgspec.structs import replace
 
-from gateway.migration.page import SHOWN_ROWS, status_routes
 from gateway.migration.shadow import Mismatch, count_mismatch
+from gateway.migration.status import SHOWN_ROWS, status_routes
+from gateway.protocol.faults import Cause
 from gateway.settings.models import Settings
 from gateway.telemetry.report import Client
 from tests.gateway.migration.fixtures import DAY, OLD_CLIENT, Worker
@@ -86,14 +87,36 @@ def crowded():
     return worker
 
 
+def many_tools():
+    worker = Worker(0, shadow=SHADOW, rules=[{"tool": "crm_*", "upstream": "new"}])
+    for number in range(200):
+        name = (
+            f"{('crm', 'billing', 'a_rather_long_name_of_a_department')[number % 3]}_update_record_{number}"
+        )
+        worker.calls(1 + number % 7, "new" if name.startswith("crm") else "old", tool=name, is_listed=False)
+        for side in ("old", "new")[: 1 + (number % 3 < 2)]:
+            worker.lists(side, name, whole=False)
+    worker.calls(3, ending="failed", tool="crm_update_record_3", error="No such table (-32603)")
+    return worker
+
+
 def several_mounts():
     unserved, git, crm = Worker(), Worker(), Worker(25)
-    unserved.front(Settings(), None, None)
+    settings = Settings()
+    settings.unserved["wiki"] = "the variable WIKI_TOKEN is not set"
+    unserved.front(settings, None, None)
+    dead = Worker()
+    dead.front(Settings(), None, "new")
+    dead.problem = "Cannot connect to the server: connection refused"
+    for number in range(12):
+        crm.history.failures.add(
+            Cause("The tool reported an error"), "editor 1.0", f"tool{number}", crm.now, "new"
+        )
     git.front(Settings(), "old", None)
     git.calls(1200, "old")
     crm.calls(300, "old", tool="export")
     crm.calls(60, ending="refused", tool="export")
-    return {"": unserved, "git": git, "crm": crm}
+    return {"": unserved, "git": git, "crm": crm, "dead": dead}
 
 
 async def test_the_page_answers_both_questions_and_shows_why(browser):
@@ -105,7 +128,7 @@ async def test_the_page_answers_both_questions_and_shows_why(browser):
         assert "No such table" in await tab.inner_text("#events")
         assert await tab.locator("#traffic .mark.trip, #traffic .mark.rollback").count() == 2
         assert "$.structuredContent.took_ms" in await tab.inner_text("#shadow")
-        assert 'mask = ["elicitation"] and serve with --ask' in await tab.inner_text("#census")
+        assert 'mask = ["elicitation"]' in await tab.inner_text("#census")
         assert await tab.locator("#traffic svg").last.locator("rect.modern").count() == 60
         if picture := os.environ.get("STATUS_SCREENSHOT"):
             await tab.screenshot(path=picture, full_page=True)
@@ -136,12 +159,28 @@ async def test_200_clients_are_readable_on_a_phone(browser):
         await names.nth(199).wait_for()
 
 
+async def test_200_tools_each_have_a_row_on_a_phone(browser):
+    async with showing(browser, {"": many_tools()}, viewport=PHONE) as tab:
+        first = " ".join((await tab.locator("#tools tr:has(td)").first.inner_text()).split())
+        assert first.startswith("crm_update_record_3 No such table (-32603) both modern a rule")
+        assert first.endswith("3 failed of 7 · 10.0 ms")
+        await tab.click("#tools a")
+        await tab.locator("#tools tr:has(td)").nth(199).wait_for()
+        assert await tab.evaluate("document.documentElement.scrollWidth") == 390
+
+
 async def test_with_several_mounts_the_page_opens_on_a_row_for_each(browser):
     async with showing(browser, several_mounts(), viewport=PHONE) as tab:
-        git, crm = [" ".join(row.split()) for row in await tab.locator("tr:has(td)").all_inner_texts()]
+        rows = await tab.locator("#mounts tr:has(td)").all_inner_texts()
+        git, crm, dead, wiki = [" ".join(row.split()) for row in rows]
+        assert "No" not in git and dead.startswith("dead Not working new: Cannot connect")
+        assert wiki == "wiki Not served the variable WIKI_TOKEN is not set"
         assert git.startswith("git Works /git/mcp old legacy 1,200 0")
         assert crm.startswith("crm Works /crm/mcp old legacy, 75% new modern, 25% 360 60 No")
         assert await tab.evaluate("document.documentElement.scrollWidth") == 390
-        await tab.get_by_role("link", name="crm").click()
+        assert "2 more" in await tab.inner_text("#failures")
+        await tab.get_by_role("link", name="show all").click()
+        await tab.locator("#failures [data-label=Upstream]", has_text="new").nth(11).wait_for()
+        await tab.get_by_role("link", name="crm").first.click()
         assert "export failed" in await tab.inner_text("#raise .reason")
         assert (await tab.goto(tab.url + "x")).status == 404

@@ -61,7 +61,7 @@ def test_a_server_gets_no_credit_for_its_past_without_a_fresh_answer_to_the_prob
 
 
 @pytest.mark.parametrize("caller", [None, "alone"])
-@pytest.mark.parametrize("ending", ["failed", "refused", "unreached", "denied", "incapable"])
+@pytest.mark.parametrize("ending", ["failed", "refused", "unreached", "denied"])
 def test_three_failures_in_a_row_cost_the_yes_until_that_tool_succeeds(ending, caller):
     worker = earned()
     worker.calls(2, ending=ending, caller=caller)
@@ -207,7 +207,7 @@ def test_no_history_brings_a_yes_for_a_server_that_is_down_or_has_a_broken_tool(
             worker.calls(times, tool=tool, caller=caller)
             in_a_row[tool] = 0
         elif act < 0.62:
-            ending = chance.choice(("failed", "refused", "unreached", "denied", "incapable"))
+            ending = chance.choice(("failed", "refused", "unreached", "denied"))
             worker.calls(times, ending=ending, tool=tool, caller=caller)
             in_a_row[tool] += times
         elif act < 0.72:
