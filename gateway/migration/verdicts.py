@@ -280,7 +280,8 @@ def may_retire_adapter(it: Evidence) -> dict[str, Any]:
     for row in it.census:
         if row.client.era == "legacy" and it.now - row.last_seen < WEEK:
             # A server of both eras keeps its legacy clients, but not what the gateway did for them.
-            lost = (row.features | {row.client.transport}) - {"http"} if it.takes_sessions else {"the server"}
+            used = row.features | ({row.client.transport} - {"streamable-http"})
+            lost = used if it.takes_sessions else {"the server"}
             if lost:
                 losses.setdefault(row.client.name or "(unnamed)", set()).update(lost)
     week = duration(WEEK)

@@ -14,7 +14,7 @@ from gateway.migration.status import merge
 from gateway.settings.models import Settings
 from gateway.telemetry.report import CallReport, Client
 
-OLD_CLIENT = Client("editor", "1.0", "legacy", "2025-11-25", "http")
+OLD_CLIENT = Client("editor", "1.0", "legacy", "2025-11-25", "streamable-http")
 NEW_CLIENT = Client("agent", "2.0", "modern", "2026-07-28", "http")
 DAY = 86400
 OUTCOMES = {"ok": "ok", "refused": "tool_error", "abandoned": "cancelled"}

@@ -47,7 +47,7 @@ async def showing(browser, mounts, **options):
 
 def simulated_week():
     """The weight rises, the guard trips on the fourth day, and after a rollback it rises again."""
-    editor = Client("editor", "1.8.2", "legacy", "2025-11-25", "http")
+    editor = Client("editor", "1.8.2", "legacy", "2025-11-25", "streamable-http")
     nightly = Client("nightly-report", "0.3", "legacy", "2024-11-05", "sse")
     agent = Client("agent", "2.4.1", "modern", "2026-07-28", "http")
     worker = Worker(0, shadow=SHADOW)
