@@ -11,6 +11,7 @@ from gateway.protocol.envelope import MODERN_VERSION, envelope
 from gateway.protocol.errors import (
     HEADER_MISMATCH,
     INTERNAL_ERROR,
+    INVALID_PARAMS,
     METHOD_NOT_FOUND,
     MISSING_CAPABILITY,
     UNSUPPORTED_VERSION,
@@ -85,7 +86,9 @@ def fits_other_era(method: str, failure: Response | UpstreamFault) -> bool:
         return False
     if failure.error.code == METHOD_NOT_FOUND:
         return method == "server/discover"
-    return method in _OPENINGS or failure.status in _UNREAD_STATUSES
+    return method in _OPENINGS or (
+        failure.status in _UNREAD_STATUSES and failure.error.code != INVALID_PARAMS
+    )
 
 
 def _only_older(data: Raw) -> bool:

@@ -216,18 +216,47 @@ async def test_an_era_that_is_set_is_never_probed():
         assert gateway.member.era == "legacy" and not address.runs
 
 
-OLD_COMMAND = """
-import json, sys
+COMMAND = """
+import json, pathlib, sys
+era = pathlib.Path(sys.argv[1]).read_text()
 for line in sys.stdin:
     request = json.loads(line)
-    print("a long complaint", file=sys.stderr, flush=True)
-    error = {"code": -32602, "message": "No"}
-    print(json.dumps({"jsonrpc": "2.0", "id": request.get("id"), "error": error}), flush=True)
+    if era != pathlib.Path(sys.argv[1]).read_text():
+        break
+    answer = {"result": {"capabilities": {}, "serverInfo": {"name": era, "version": "1"}}}
+    answer["result"] |= {"protocolVersion": "2025-11-25", "supportedVersions": ["2026-07-28"]}
+    if request["method"] == ("initialize" if era == "modern" else "server/discover"):
+        print("a long complaint", file=sys.stderr, flush=True)
+        answer = {"error": {"code": -32602, "message": "No"}}
+    if "id" in request:
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **answer}), flush=True)
 """
 
 
-async def test_a_probe_that_succeeds_logs_none_of_its_childs_noise(caplog):
+def command_of(tmp_path, era):
+    (file := tmp_path / "era").write_text(era)
+    return settings({"it": {"command": [sys.executable, "-c", COMMAND, str(file)]}})
+
+
+@pytest.mark.slow
+async def test_a_command_that_is_ported_and_rolled_back_serves_each_next_client(tmp_path):
+    async with Gateway(command_of(tmp_path, "legacy")) as gateway:
+        for era in ("legacy", "modern", "legacy"):
+            (tmp_path / "era").write_text(era)
+            async with connect(gateway.url):
+                assert gateway.core.generation.mounts[""].members["it"].era == era
+
+
+async def test_a_refusal_of_the_arguments_causes_no_probe():
+    async with fronting(address := Address("modern")) as gateway, connect(gateway.url) as client:
+        await served_by(client.call("greet"))
+        address.mishaps = [(400, -32602), "drop"]
+        assert (await client.call("greet").error())["code"] == -32602
+        assert address.mishaps == ["drop"]
+
+
+async def test_a_probe_that_succeeds_logs_none_of_its_childs_noise(caplog, tmp_path):
     caplog.set_level(logging.INFO, "eragate")
-    async with Gateway(settings({"it": {"command": [sys.executable, "-c", OLD_COMMAND]}})):
+    async with Gateway(command_of(tmp_path, "legacy")):
         await eventually(lambda: "is a legacy server" in caplog.text, "the probe to end")
     assert "complaint" not in caplog.text
