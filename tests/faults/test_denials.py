@@ -2,6 +2,7 @@
 
 import aiohttp
 
+from tests.support.error_ids import without_id
 from tests.support.processes import eragate
 from tests.support.scripted import ScriptedServer, tool
 
@@ -20,7 +21,7 @@ async def test_a_403_without_a_challenge_is_that_requests_error():
             async with http.post(gateway.url, json=message) as reply:
                 if session := reply.headers.get("Mcp-Session-Id"):
                     http.headers["Mcp-Session-Id"] = session
-                return await reply.json()
+                return without_id(await reply.json())
 
         await post("initialize", **HELLO)
         server.answers["tools/call"] = lambda exchange: exchange.error(4003, "Admins only", status=403)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.adapters.legacy.relay_peer import LegacyServer
 from tests.faults.deployment import UPDATED, Server, ask, crowd, replicas, settings_file
+from tests.support.error_ids import without_id
 from tests.support.processes import eragate
 from tests.support.scripted import form, text
 from tests.support.wire import connect
@@ -79,7 +80,7 @@ async def test_events_that_the_client_had_not_read_are_replayed_after_a_kill(it)
         running.result(text("done"))
         await call.saw(b"done")
         await it.gateway.restart()
-        assert await client.resume(call).rest() == call.messages[1:]
+        assert await client.resume(call).rest() == without_id(call.messages[1:])
         assert len(call.messages) == 3
 
 

@@ -15,6 +15,7 @@ from adapters.legacy.settings import LegacySettings
 from gateway.app.gateway import Gateway
 from gateway.protocol import sse
 from gateway.upstream.child import LineSplitter
+from tests.support.error_ids import without_id
 from tests.support.processes import ERAGATE
 from tests.support.waiting import expecting
 from tests.support.wire import CAPABILITIES
@@ -57,7 +58,7 @@ class Peer:
     def hear(self, data):
         message = json.loads(data, parse_int=lambda digits: int(digits[:99]), parse_float=str)
         for each in message if isinstance(message, list) else [message]:
-            self.messages.append(each)
+            self.messages.append(without_id(each))
             self._unread.append(each)
         self._arrived.set()
 

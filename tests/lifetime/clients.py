@@ -10,6 +10,7 @@ from yarl import URL
 
 from gateway.protocol import sse
 from tests.lifetime.waits import until
+from tests.support.error_ids import without_id
 
 ACCEPT = {"Accept": "application/json, text/event-stream"}
 
@@ -90,7 +91,9 @@ class _Client:
         parser = sse.Parser(1 << 20)
         with closing(response), suppress(aiohttp.ClientError):
             async for chunk in response.content.iter_any():
-                self.messages += [json.loads(event.data) for event in parser.feed(chunk) if event.data]
+                self.messages += [
+                    without_id(json.loads(event.data)) for event in parser.feed(chunk) if event.data
+                ]
 
 
 class StreamableClient(_Client):
@@ -118,7 +121,7 @@ class StreamableClient(_Client):
         if response.content_type == "text/event-stream":
             self.spawn(self._read_events(response))
         elif (body := await response.read()) and response.ok:
-            self.messages.append(json.loads(body))
+            self.messages.append(without_id(json.loads(body)))
         return response.status
 
     async def delete(self):
@@ -160,7 +163,7 @@ class SocketClient(_Client):
     async def _read_frames(self):
         async for frame in self._socket:
             if frame.type is aiohttp.WSMsgType.TEXT:
-                self.messages.append(frame.json())
+                self.messages.append(without_id(frame.json()))
 
 
 TRANSPORTS = {"streamable-http": StreamableClient, "http+sse": SseClient, "websocket": SocketClient}

@@ -9,6 +9,7 @@ import aiohttp
 import pytest
 
 from tests.login.issuer import protected_server
+from tests.support.error_ids import without_id
 from tests.support.processes import ERAGATE
 from tests.support.waiting import eventually, expecting
 
@@ -92,7 +93,7 @@ class Copy:
 
     async def _hear(self):
         async with expecting("a message"):
-            message = json.loads(await self.process.stdout.readline())
+            message = without_id(json.loads(await self.process.stdout.readline()))
         self.notices.append(message.get("method"))
         return message
 
