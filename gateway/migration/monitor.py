@@ -235,6 +235,7 @@ class Monitor:
     def _side(self, watched: NamedMeter) -> HealthSnapshot:
         now = self._clock()
         side = watched.meter.health.snapshot(watched.name, now - self._settings.guard.window_seconds)
+        side.listed = side.listed and {it for it in side.listed if self._settings.tools.admits(name_of(it))}
         for it in watched.meter.open:
             # A tool that has succeeded after so long before is slow, and not overdue.
             times = (each.seconds for each in side.track(it.subject).last if each.ending == "ok")

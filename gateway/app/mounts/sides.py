@@ -117,7 +117,7 @@ async def tool_rows(settings: Settings, members: Collection[Member], caller: Cal
         raise UpstreamFault(f"The tools were not listed within {LIST_SECONDS} s") from None
     finally:
         await asyncio.gather(*(member.server.close() for member in members))
-    tools = [it for it in merge([sides.monitor.snapshot()])["tools"] if settings.tools.admits(it["name"])]
+    tools = merge([sides.monitor.snapshot()])["tools"]
     rows = [(it["name"], " and ".join(it["listed_by"]), it["runs_on"], it["why"]) for it in tools]
     return [("tool", "listed by", "runs on", "why"), *rows]
 

@@ -184,6 +184,9 @@ def test_each_tool_has_a_row_and_done_needs_all_of_them_on_the_modern_side():
     assert rows()["ported"][1:] == ("both", "by weight")
     worker.reload(100)
     assert worker.verdict() == "wait: The legacy side still serves left."
+    worker.reload(100, tools={"deny": ["left"]})
+    assert worker.verdict().startswith("done")
+    worker.reload(100)
     worker.lists("new", "moved", "ported", "left")
     assert worker.verdict().startswith("done")
     worker.front(Settings(), None, "new")
