@@ -57,8 +57,8 @@ class Peer:
 
     def hear(self, data):
         message = json.loads(data, parse_int=lambda digits: int(digits[:99]), parse_float=str)
-        for each in message if isinstance(message, list) else [message]:
-            self.messages.append(without_id(each))
+        for each in without_id(message if isinstance(message, list) else [message]):
+            self.messages.append(each)
             self._unread.append(each)
         self._arrived.set()
 
