@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import logging
 from contextlib import suppress
 from urllib.parse import parse_qs
 
@@ -23,6 +24,8 @@ _STILL_OPEN_HEADERS = HEADERS | {
     "Content-Security-Policy": "default-src 'none'; frame-ancestors 'self'",
     "Refresh": "2",
 }
+
+log = logging.getLogger("eragate")
 
 
 def page_routes(questions: OpenQuestions) -> list[web.RouteDef]:
@@ -123,6 +126,7 @@ class SignIn:
                 is_https = request.headers["Origin"].startswith("https:")
                 response.set_cookie(COOKIE, cookie, path=path, secure=is_https, httponly=True, samesite="Lax")
                 return response
+        log.info("Refused a sign-in from %s to a question of %r", address, parked.principal)
         # Another user's token gets the same words as a wrong one, so that none can be tried out here.
         return self.refusal("That is not the token of the client that made this call.")
 

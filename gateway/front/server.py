@@ -130,6 +130,8 @@ class Front:
         mounts = self.entrance().resources
         paths = [MCP_PATH] * ("" in mounts) + [f"/NAME{MCP_PATH}, for the server NAME"] * any(mounts)
         cause = Cause(f"Not found. The MCP endpoint is {', or '.join(paths)}", "client_url")
+        if request.path.removeprefix("/").partition("/")[0] in self.entrance().settings.unserved:
+            cause = Cause("This server's entry is broken; the gateway's log says why", "command")
         self.refused(report := http_refusal(cause, 404, *_described_request(request)))
         return web.Response(status=404, text=f"{cause} (error id {report.id})\n")
 

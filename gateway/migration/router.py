@@ -64,6 +64,8 @@ class ForLegacySide(Exception):
 
 class LegacySide(NamedTuple):
     lifted: Callable[[], Upstream]
+    for_lists: Callable[[], Upstream]
+    """The same, but with sessions that end soon: each credential would keep one, and with it a child."""
     issued: Callable[[Fields], bool]
     """Whether these are the params of a retry of a lifted call."""
     takes_sessions: Callable[[Caller], Awaitable[bool]]
@@ -138,7 +140,7 @@ class Router:
 
     @cached_property
     def _listings(self) -> dict[Era, Listings]:
-        sides: dict[Era, Upstream] = {"modern": self._modern, "legacy": self._legacy.lifted()}
+        sides: dict[Era, Upstream] = {"modern": self._modern, "legacy": self._legacy.for_lists()}
         return {era: Listings(server, self._most_pages) for era, server in sides.items()}
 
     def _facts(self, route: Route, caller: Caller, tool: str | None) -> Facts:
@@ -216,7 +218,9 @@ class Router:
     async def _discover(self, route: Route, request: Request, notify: Notify) -> Response:
         """The usual side's discovery, with the kinds of list that only the other offers."""
         route.side = side = self.usual_side(route, request.caller)
-        response = await (self._modern if side == "modern" else self._legacy.lifted()).send(request, notify)
+        response = await (self._modern if side == "modern" else self._legacy.for_lists()).send(
+            request, notify
+        )
         if (result := response.result) is None:
             return response
         others = None

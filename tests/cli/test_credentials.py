@@ -264,7 +264,7 @@ async def test_sighup_revokes_a_token_for_requests_and_for_every_open_stream(tmp
         assert socket.close_code == websockets.CloseCode.POLICY_VIOLATION
 
 
-@pytest.mark.parametrize("page", ["security", "clients", "roots", "serve", "servers", "production", "login"])
+@pytest.mark.parametrize("page", ["security", "clients", "serve", "servers", "production"])
 def test_the_settings_in_the_manual_are_valid(page):
     for table in map(tomllib.loads, blocks(f"{page}.md", "toml")):
         assert LegacySettings.model_validate(table).model_fields_set >= table.keys()

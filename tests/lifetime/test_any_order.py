@@ -202,7 +202,9 @@ class GatewayLife(RuleBasedStateMachine):
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize("store", ["memory", "redis"])
 @pytest.mark.parametrize("mode", ["tokens", "forward"])
-def test_nobody_gets_in_nothing_happens_twice_and_nothing_is_left(mode, store):
+def test_nobody_gets_in_nothing_happens_twice_and_nothing_is_left(mode, store, monkeypatch):
+    # Every step waits for the sessions that are not in use to end.
+    monkeypatch.setattr("gateway.app.mounts.sides.LIST_SESSION_SECONDS", 0.01)
     if store == "redis":
         program("redis-server")
     run_state_machine_as_test(seed(f"{SEED} {mode} {store}")(lambda: GatewayLife(mode, store)), settings=SIZE)

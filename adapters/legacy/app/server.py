@@ -76,13 +76,15 @@ class LegacyServer:
             link = UrlLink(access, limits, source.transport)
         self.link = cast(Link, TappedLink(link, source.url))
 
-    def lifted(self, settings: Settings) -> "LiftedServer":
+    def lifted(self, settings: Settings, idle_seconds: float | None = None) -> "LiftedServer":
         assert self._signals is not None
         settings, is_command = with_legacy_keys(settings), self._children is not None
-        key = repr((is_command and settings.roots, settings.limits.model_dump(include=_LIFT_LIMITS)))
+        key = repr(
+            (is_command and settings.roots, settings.limits.model_dump(include=_LIFT_LIMITS), idle_seconds)
+        )
         if key not in self._lifted:
             self._lifted[key] = LiftedServer(
-                self.link, is_command, settings, self._meter, self._usage, self._signals
+                self.link, is_command, settings, self._meter, self._usage, self._signals, idle_seconds
             )
             self._lifted[key].pool.on_loss = self._on_loss
         return self._lifted[key]
@@ -127,11 +129,12 @@ class LiftedServer:
         meter: Meter,
         usage: Usage,
         post: SignalRouter,
+        idle_seconds: float | None,
     ) -> None:
         limits = settings.limits
         roots = RootsFilter(settings.roots, is_shared=True) if is_command else None
         most = limits.children if is_command else URL_SESSIONS
-        self.pool = pool = SessionPool(link, roots, most, limits.child_idle_seconds)
+        self.pool = pool = SessionPool(link, roots, most, idle_seconds or limits.child_idle_seconds)
         self.usage = usage
         self._upstream = LiftedUpstream(pool, roots, limits, usage, post)
         # An old server checks no `Mcp-Param-*` header, so the stack does.

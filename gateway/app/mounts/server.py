@@ -40,7 +40,7 @@ class OldServer(Protocol):
 
     fingerprint: object
 
-    def lifted(self, settings: Settings) -> Upstream:
+    def lifted(self, settings: Settings, idle_seconds: float | None = None) -> Upstream:
         """The server as 2026-07-28 clients reach it. It is the same for as long as its settings are."""
 
     def issued(self, params: Fields) -> bool:

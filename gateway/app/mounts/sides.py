@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Collection
+from functools import partial
 from time import time
 
 from gateway.app.mounts.members import Member, send_trial
@@ -28,6 +29,10 @@ PROBE_SECONDS = 3
 LIST_SECONDS = 60
 
 
+LIST_SESSION_SECONDS = 2
+"""How long a session that only lists stays open, which is enough for a client's first requests."""
+
+
 class Sides:
     """Which upstream is the legacy one and which the modern, with the monitor and the shadow of that pair."""
 
@@ -40,7 +45,12 @@ class Sides:
         self.monitor = Monitor(settings, _watched(legacy), _watched(modern), history)
         self.router: Router | None = None
         if modern and (old := (legacy or modern).server.old):
-            side = LegacySide(self.lifted, old.issued, (legacy or modern).server.takes_sessions)
+            side = LegacySide(
+                self.lifted,
+                partial(old.lifted, settings, LIST_SESSION_SECONDS),
+                old.issued,
+                (legacy or modern).server.takes_sessions,
+            )
             most = settings.limits.list_pages
             self.router = Router(modern.server.stack, side, self.monitor, lambda: bool(modern.era), most)
         self.shadow: Shadow | None = None

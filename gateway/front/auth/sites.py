@@ -193,7 +193,8 @@ def refuse_lending(settings: Settings) -> None:
                     raise CannotRun(
                         f"Others can reach this gateway ({way_in}) and nobody checks who they are, so anyone "
                         f'could use upstream {name} {lent}. Check callers in [auth], with mode = "tokens" '
-                        'or "jwt". If anyone may, set auth.allow_anyone = true (--allow-anyone)'
+                        'or "jwt", in a file for --config: see docs/security.md. '
+                        "If anyone may, set auth.allow_anyone = true (--allow-anyone)"
                     )
 
 

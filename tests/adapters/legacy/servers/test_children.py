@@ -159,7 +159,7 @@ async def test_rules_and_mirrored_reads_apply_to_a_child(runs):
             for _ in range(2):
                 async with wire.connect(gateway.url, name="canary") as canary:
                     assert len((await canary.request("tools/list").result())["tools"]) == 1
-            assert len(runs.started()) == 2, "canaries share the one child that lists the old side's tools"
+            await eventually(lambda: len(runs.alive()) == 1, "the child that listed for the canaries to end")
 
 
 async def test_a_stored_session_whose_child_went_with_a_restart_gets_404(runs, tmp_path):
