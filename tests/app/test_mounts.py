@@ -244,6 +244,7 @@ async def test_serve_and_check_take_a_clients_file_and_name_each_mount(tmp_path)
             status = await (await fetch(gateway.admin_url + "/status")).json()
             assert (list(status["mounts"]), status["census"]) == (["New-One", "old"], [])
             assert "NOT_SET_ANYWHERE" in status["unserved"]["broken"]
+            assert "entry is broken" in await (await fetch(gateway.url.replace("New-One", "broken"))).text()
             whole = file.read_text()
             file.write_text(whole.replace('"url"', '"ur"', 1))
             gateway.signal(signal.SIGHUP)
