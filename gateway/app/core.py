@@ -19,6 +19,7 @@ from gateway.background import BackgroundTasks
 from gateway.migration.history import History, HistoryKeeper
 from gateway.settings.models import CannotRun, Settings, missing_extra
 from gateway.store.opening import open_store
+from gateway.telemetry.batches import ReportBatches
 from gateway.telemetry.logs import call_logger
 from gateway.telemetry.refusals import log_refusal
 from gateway.telemetry.report import CallReport, Observer, RefusalReport
@@ -71,12 +72,12 @@ class Core:
             from gateway.app.notes_hosting import open_notes
 
             self.notes = open_notes(settings.notes)
-        self.observers: list[Observer] = [
-            call_logger(settings.log, lambda: self.generation.settings.log.server_errors)
-        ]
+        self.observers: list[Observer] = []
+        self.reports = ReportBatches(self._pass_on)
+        self._log_calls = call_logger(settings.log, lambda: self.generation.settings.log.server_errors)
         self.store = store = open_store(settings, lambda: self.generation.settings.limits)
         self.questions = OpenQuestions(store, lambda: self.generation.entrance, base_url, not is_shared)
-        host = Host(lambda: self.generation.settings, is_shared, store, self.observe, self.note_refusal)
+        host = Host(lambda: self.generation.settings, is_shared, store, self.reports.add, self.note_refusal)
         self.adapter = installed()(host)
         taps = [*taps, *_open_taps(settings)]
         self.process = Process(self.notes, is_shared, self.questions, taps, self.adapter.open_server)
@@ -93,6 +94,7 @@ class Core:
             if self.notes:
                 opened.push_async_callback(self.notes.close)
             opened.push_async_callback(self._close_taps)
+            opened.callback(self.reports.flush)
             opened.push_async_callback(self._close_servers)
             self._start_generation()
             opened.push_async_callback(self.store.close)
@@ -117,6 +119,7 @@ class Core:
 
     def adopt(self, generation: Generation) -> None:
         """Put in force what `prepare` gave last. This cannot fail."""
+        self.reports.flush()  # The calls that have ended are evidence about the old settings.
         previous, self.generation = self.generation, generation
         for name, mount in previous.mounts.items():
             mount.stop(generation.mounts[name])
@@ -134,16 +137,12 @@ class Core:
 
     def snapshot(self) -> dict[str, dict[str, Any]]:
         """The `Monitor.snapshot` of `/mcp`, and of each other mount that is served, by name."""
+        self.reports.flush()
         return {
             name: mount.snapshot()
             for name, mount in self.generation.mounts.items()
             if mount.members or not name
         }
-
-    def observe(self, report: CallReport) -> None:
-        self.generation.mounts[report.mount].observe(report)
-        for observer in self.observers:
-            observer(report)
 
     def note_refusal(self, report: RefusalReport) -> None:
         if not report.cause:
@@ -157,7 +156,15 @@ class Core:
         for history in self._histories().values():
             history.note("refused", reason)
 
+    def _pass_on(self, *reports: CallReport) -> None:
+        self._log_calls(*reports)
+        for report in reports:
+            self.generation.mounts[report.mount].observe(report)
+            for observer in self.observers:
+                observer(report)
+
     def _histories(self) -> dict[str, History]:
+        self.reports.flush()
         return {name: mount.history for name, mount in self.generation.mounts.items()}
 
     def _needs_task_keys(self) -> bool:

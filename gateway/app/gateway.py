@@ -43,7 +43,7 @@ class Gateway:
         core = self.core
         self.front.refused = core.note_refusal
         self._opened = AsyncExitStack()
-        self._modern = ModernEndpoint(self.front, self._choose_modern, core.observe)
+        self._modern = ModernEndpoint(self.front, self._choose_modern, core.reports.add)
         self._modern.is_ported = lambda caller: core.generation.mounts[caller.mount].is_ported(caller)
         core.adapter.add_routes(self.front, self._modern, MCP_PATH)
         self._is_draining = False
@@ -169,7 +169,7 @@ class Gateway:
     def measure(self) -> Metrics:
         """Start measuring calls and sessions, and return the metrics."""
         core = self.core
-        metrics = Metrics()
+        metrics = Metrics(core.reports.flush)
         core.observers.append(metrics.observe)
         adapter = core.adapter
         metrics.gauge("sessions", "Legacy sessions that a process holds in memory.", adapter.count_sessions)

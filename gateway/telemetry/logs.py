@@ -6,12 +6,13 @@ import logging
 import re
 import time
 from collections.abc import Callable
+from itertools import groupby
 
 from msgspec.structs import replace
 
 from gateway.settings.models import Log
 from gateway.settings.secrets import SECRETS
-from gateway.telemetry.report import CallReport, Observer
+from gateway.telemetry.report import BatchObserver, CallReport
 from gateway.telemetry.throttle import RepeatFilter, stderr_handler
 
 log = logging.getLogger("eragate")
@@ -37,16 +38,18 @@ def configure_logging(settings: Log) -> None:
     logging.captureWarnings(True)
 
 
-def call_logger(settings: Log, quotes: Callable[[], bool] = lambda: False) -> Observer:
+def call_logger(settings: Log, quotes: Callable[[], bool] = lambda: False) -> BatchObserver:
     """An observer that logs one line for each call. `quotes` gives `log.server_errors` as it is now."""
     lowest = logging.getLevelNamesMapping()[settings.level.upper()]
 
-    def observe(report: CallReport) -> None:
-        level = logging.WARNING if report.outcome == "failed" else logging.INFO
-        if level >= lowest:
-            if report.cause and not quotes():
-                report = replace(report, cause=replace(report.cause, quoted=""))
-            log.log(level, "call", extra={"call": report})
+    def observe(*reports: CallReport) -> None:
+        if not quotes():
+            reports = tuple(
+                replace(it, cause=replace(it.cause, quoted="")) if it.cause else it for it in reports
+            )
+        for has_failed, alike in groupby(reports, lambda it: it.outcome == "failed"):
+            if (level := logging.WARNING if has_failed else logging.INFO) >= lowest:
+                log.log(level, "call", extra={"calls": list(alike)})
 
     return observe
 
@@ -134,8 +137,8 @@ class _TextFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         opening = f"{_timestamp(record.created)} {record.levelname.lower():7} "
-        if report := getattr(record, "call", None):
-            return opening + _call_words(report)
+        if reports := getattr(record, "calls", None):
+            return "\n".join(opening + _call_words(report) for report in reports)
         source = "" if record.name == "eragate" else f"{record.name}: "
         lines = [f"{opening}{source}{record.getMessage()}"]
         if record.exc_info:
@@ -148,8 +151,8 @@ class _JsonFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         entry = {"time": _timestamp(record.created), "level": record.levelname.lower()}
-        if report := getattr(record, "call", None):
-            return _to_json(entry | _call_fields(report))
+        if reports := getattr(record, "calls", None):
+            return "\n".join(_to_json(entry | _call_fields(report)) for report in reports)
         entry |= {"message": _shorten(record.getMessage(), MESSAGE_CHARACTERS), "logger": record.name}
         if record.exc_info:
             lines = self.formatException(record.exc_info).split("\n")

@@ -35,7 +35,8 @@ Snapshot = dict[str, MetricFamily]
 class Metrics:
     """Turns one worker's call reports into Prometheus metrics."""
 
-    def __init__(self) -> None:
+    def __init__(self, catch_up: Callable[[], None] = lambda: None) -> None:
+        """`catch_up` is called before each snapshot, to bring in the reports that are still held back."""
         from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 
         self._registry = registry = CollectorRegistry()
@@ -63,6 +64,7 @@ class Metrics:
             buckets=PERSON_BUCKETS,
             registry=registry,
         )
+        self._catch_up = catch_up
         self._methods = set(_METHODS)
         self._versions = {MODERN_VERSION}
 
@@ -88,6 +90,7 @@ class Metrics:
         Gauge(f"eragate_{name}", help, registry=self._registry).set_function(read)
 
     def snapshot(self) -> Snapshot:
+        self._catch_up()
         return {
             family.name: MetricFamily(
                 type=family.type,

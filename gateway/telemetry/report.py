@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
-from typing import Literal
+from typing import Literal, Protocol
 
 from msgspec import Raw, Struct
 
@@ -83,6 +83,10 @@ class RefusalReport(Struct, gc=False):
 
 Observer = Callable[[CallReport], None]
 RefusalObserver = Callable[[RefusalReport], None]
+
+
+class BatchObserver(Protocol):
+    def __call__(self, *reports: CallReport) -> None: ...
 
 
 def capability_names(declared: Raw | None) -> tuple[str, ...]:

@@ -47,7 +47,7 @@ class RepeatFilter(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         refusal = getattr(record, "refusal", None)
-        is_warning = record.levelno == logging.WARNING and not hasattr(record, "call")
+        is_warning = record.levelno == logging.WARNING and not hasattr(record, "calls")
         if record.msg is _SUMMARY or not (refusal or is_warning):
             return True
         try:
@@ -108,10 +108,11 @@ class _StderrQueue(QueueHandler):
         return self.format(record) + "\n"
 
     def enqueue(self, text: str) -> None:  # type: ignore[override]
-        if self._waiting.qsize() < BACKLOG_LINES:
-            self._waiting.put(text)
-        else:
-            self._dropped += text.count("\n")
+        for line in text.splitlines(keepends=True):
+            if self._waiting.qsize() < BACKLOG_LINES:
+                self._waiting.put(line)
+            else:
+                self._dropped += 1
 
     def finish(self) -> None:
         self._is_closed = True

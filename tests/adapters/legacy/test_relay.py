@@ -88,6 +88,7 @@ async def test_a_persons_time_is_neither_the_servers_silence_nor_its_latency(ser
         assert cancelled == (await server.next("tools/call")).message["id"]
         await got.event(id=got.message["id"], result={})
         assert await asking.result() == {}
+        gateway.core.reports.flush()
         assert (reports[-1].tool, reports[-1].person_seconds >= 1) == ("ask", True)
 
 
