@@ -27,8 +27,6 @@ log = logging.getLogger("eragate")
 PROBE_SECONDS = 3
 """A supervisor waits five seconds for a worker's status."""
 LIST_SECONDS = 60
-
-
 LIST_SESSION_SECONDS = 2
 """How long a session that only lists stays open, which is enough for a client's first requests."""
 
