@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from gateway.settings.models import UpstreamSettings
+from tests.adapters.legacy.lift.rig import OldServer
 from tests.adapters.legacy.relay_peer import LegacyServer
 from tests.support.peers import ROOT, sdk1_python
 from tests.support.processes import ERAGATE, run, server_process
@@ -78,7 +79,7 @@ async def test_a_hidden_tool_and_settings_that_match_no_tool_are_problems(check)
     rules = (
         '[[roots.arguments]]\ntools = ["*"]\nargument = "dir"\n[shadow]\nupstream = "new"\ntools = ["typo"]'
     )
-    async with ScriptedServer(tools) as new, LegacyServer() as old:
+    async with ScriptedServer(tools) as new, OldServer() as old:
         status, output = await check(settings=upstream("new", new.url) + upstream("old", old.url) + rules)
     assert status == 1
     assert "legacy clients are not shown this tool: x-mcp-header 'Size'" in output

@@ -86,10 +86,10 @@ class StdioClient:
             while await self._take_line():
                 await self._connection.until_read()
             self._reopening.cancel()
-            await self._connection.finish_calls()
-            while self._repeats:
+            finished = None
+            while self._repeats or finished is not self._connection:  # A repeat goes to a new session.
                 await self._repeats.wait()
-                await self._connection.finish_calls()
+                await (finished := self._connection).finish_calls()
         finally:
             self._repeats.cancel()
             self._reopening.cancel()

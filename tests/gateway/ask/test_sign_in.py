@@ -53,7 +53,8 @@ async def test_only_the_callers_own_token_opens_the_page(replica, server, caplog
     assert (await visit(url, ANSWER, **alices)).status == 303
     assert said(await gateway.call(arguments={"account": "hidden-value"}, caller=ALICE)) == "done"
     assert len(answers_at(server)) == 1
-    assert caplog.messages == ["'alice', by their token, answered accept to a question of 'act'"]
+    refused = ["Refused a sign-in from 127.0.0.1 to a question of 'alice'"] * 6
+    assert caplog.messages == [*refused, "'alice', by their token, answered accept to a question of 'act'"]
 
 
 async def test_a_cookie_serves_later_questions_until_its_token_is_revoked(replica, monkeypatch):
