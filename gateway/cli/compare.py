@@ -62,7 +62,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, allow_dash=True, path_type=P
 @click.option(
     "--repeats",
     type=click.IntRange(2, 10_000),
-    help="Runs a step; 2 is a quick check of behaviour.  [default: 30, or 15 with --rtt]",
+    help="Runs a step; 2 is a quick check of behaviour. --rtt halves the default.  [default: 30]",
 )
 @click.option(
     "--seconds",

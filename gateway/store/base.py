@@ -105,6 +105,7 @@ class Write(Struct, gc=False):
     events: Sequence[Event]
     is_open: bool
     caller: str
+    has_evicted_session: bool = False
     may_use_margin: bool = False
 
     def most(self, limit: int) -> int:
@@ -243,7 +244,8 @@ class Store(ABC):
             return False
         if may_evict and await self._evict(largest, max(total + amount - limit, 1), write, full):
             return True
-        if is_admitted(amount + (0 if write.is_answer else held), total + amount, limit):
+        has_lost_races = write.has_evicted_session and not may_evict  # Others took the room that it made.
+        if has_lost_races or is_admitted(amount + (0 if write.is_answer else held), total + amount, limit):
             write.may_use_margin = True
             return True
         return write.caller != largest and await self._evict(write.caller, amount, write, full)
@@ -265,6 +267,7 @@ class Store(ABC):
                 log.warning("%s. Evicted idle sessions of %s", str(full), described(holder))
                 has_evicted = True
                 wanted -= 1 if full.scarce == "sessions" else spare.size
+        write.has_evicted_session |= has_evicted and full.scarce == "sessions"
         # Sessions in use have gone to the back, so a full list may have idle ones behind it.
         return has_evicted or len(sessions) == CANDIDATES
 

@@ -118,7 +118,7 @@ async def test_a_wrong_path_is_not_taken_for_a_legacy_server_and_a_real_one_is_l
 
 
 async def test_the_table_names_an_upstream_by_its_mount_and_offers_lifting(check):
-    async with LegacyServer() as old, ScriptedServer() as new:
+    async with OldServer() as old, ScriptedServer() as new:
         urls = {"crm.upstreams.old": old.url, "crm.upstreams.new": new.url, "git": old.url}
         _, output = await check(settings="".join(f'[servers.{key}]\nurl = "{urls[key]}"\n' for key in urls))
     assert re.findall(r"^  (\S+) +/\w+/mcp ", output, re.M) == ["crm.old", "crm.new", "git"]
@@ -217,7 +217,8 @@ async def test_it_says_which_identity_holds(check, more, words, sent):
     ],
 )
 async def test_a_faulty_server_is_a_problem_that_names_the_cause(check, method, answer, words):
-    async with ScriptedServer(answers={method: answer}) as server:
+    no_session = {"initialize": lambda exchange: exchange.http(400)}
+    async with ScriptedServer(answers={method: answer, **no_session}) as server:
         status, output = await check("--upstream", server.url)
     assert status == 1 and words in output
 
