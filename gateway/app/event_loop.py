@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 YOUNG_OBJECTS = 10_000
 """How many new objects start a garbage collection."""
+REUSED_BYTES = 30 << 20
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
@@ -25,6 +26,9 @@ def run(main: Coroutine[Any, Any, T]) -> T:
         return asyncio.run(main)
     import uvloop
 
+    # Once glibc has freed a block, it keeps up to twice that size for reuse (mallopt(3), M_MMAP_THRESHOLD).
+    # Otherwise it gives memory back after each burst of large messages, and the next pays for every page.
+    bytes(REUSED_BYTES)
     return uvloop.run(main)
 
 
