@@ -30,6 +30,7 @@ from tests.bench import (
     mounts,
     profiling,
     prompts,
+    routed,
     sessions,
     shapes,
     streams,
@@ -42,6 +43,7 @@ from tests.bench.workloads import WORKLOADS
 SECTIONS = {
     "calls": calls,
     "lifted": lifted,
+    "routed": routed,
     "sessions": sessions,
     "mounts": mounts,
     "prompts": prompts,

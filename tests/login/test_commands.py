@@ -20,7 +20,7 @@ from gateway.login.record import SignInKeeper
 from gateway.login.sign_in import SignIn, announce_shared
 from gateway.settings.models import CannotRun, OAuthSettings, UpstreamSettings
 from tests.support.processes import ERAGATE, eragate, run
-from tests.support.waiting import expecting
+from tests.support.waiting import PATIENCE, expecting
 
 
 async def test_login_opens_the_browser_and_logout_revokes(desktop, issuer):
@@ -49,7 +49,8 @@ async def test_a_registered_client_signs_in_by_a_pasted_address(desktop, issuer,
     login = await asyncio.create_subprocess_exec(
         ERAGATE, "login", issuer.url, "--no-browser", *flags, stdin=PIPE, stdout=PIPE, stderr=PIPE
     )
-    async with expecting("the sign-in"), aiohttp.ClientSession() as http:
+    # The same patience as for any command that is run to its end.
+    async with expecting("the sign-in", 3 * PATIENCE), aiohttp.ClientSession() as http:
         while not (link := (await login.stdout.readline()).decode().strip()).startswith("http"):
             assert not login.stdout.at_eof()
         async with http.get(link, allow_redirects=False) as page:

@@ -62,6 +62,9 @@ class _Wait:
     failure: str | None = None
     """Why the handshake failed after the sign-in."""
 
+    def has_new_token(self) -> bool:
+        return not self.sign_in.is_waiting and self.sign_in.reread() not in (None, self.refused)
+
 
 class SigningInClient(StdioClient):
     """While `initialize` waits for a sign-in, which outlasts a host's patience, the gateway answers."""
@@ -94,7 +97,7 @@ class SigningInClient(StdioClient):
         return _stand_in_result(initialize)
 
     def _answer_here(self, request: Message) -> Response | None:
-        if wait := self._wait:
+        if (wait := self._wait) and not wait.has_new_token():
             return _while_waiting(request, wait.failure or wait.sign_in.progress())
         if self._has_waited and request.method == "tools/call" and _names_our_tool(request):
             return Response(fields(content=[{"type": "text", "text": f"{_DONE}."}]))
@@ -104,9 +107,7 @@ class SigningInClient(StdioClient):
         """Wait until there is a new token, or it is time to try the last one again."""
         while wait := self._wait:
             await asyncio.sleep(POLL_SECONDS)
-            if not wait.sign_in.is_waiting and (
-                wait.sign_in.reread() not in (None, wait.refused) or time.monotonic() > wait.retry_at
-            ):
+            if wait.has_new_token() or (not wait.sign_in.is_waiting and time.monotonic() > wait.retry_at):
                 return True
         return await super()._until_next_try()
 
