@@ -35,13 +35,16 @@ log = logging.getLogger("eragate")
 class Recent:
     """When each of the latest few thousand things was noted. A name may be long, so only its hash is kept."""
 
-    def __init__(self) -> None:
+    def __init__(self, kept_seconds: float = 60) -> None:
+        self._kept_seconds = kept_seconds
         self._times: dict[int, float] = {}
 
     def note(self, thing: object) -> None:
         self.forget(thing)
-        self._times[hash(thing)] = monotonic()
-        if len(self._times) > MOST_REMEMBERED:
+        self._times[hash(thing)] = now = monotonic()
+        while (
+            len(self._times) > MOST_REMEMBERED or now - next(iter(self._times.values())) > self._kept_seconds
+        ):
             del self._times[next(iter(self._times))]
 
     def forget(self, thing: object) -> None:
@@ -116,7 +119,7 @@ class OpenQuestions:
         self.base_url = base_url
         self.parking = Parking(store, self.limits)
         self.tabs = Tabs(self.parking)
-        self.askers = Recent()
+        self.askers = Recent(float("inf"))
         """The tools, prompts and resources that have asked what some client could not show."""
         self.held: Counter[str] = Counter()
         """How many calls wait here for each parked call."""
